@@ -9,7 +9,7 @@ from typing import Any
 from nbflow.backends.protocol import DeviceArray, Segment
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.plan import Plan
-from nbflow.compiler.tasks import Task
+from nbflow.compiler.tasks import Repeat, Task
 from nbflow.ir.types import Array
 from nbflow.runtime.devices import Block, Device
 from nbflow.runtime.faults import Faults
@@ -28,6 +28,13 @@ Tracer = Callable[[Task, Segment], Segment]
 _QUICK = 1e-4
 """The part of its longest segment that a device does in about the time of waking a thread."""
 
+_TOGETHER = 8
+"""How many runs of a small step share a launch. A device idles between two launches."""
+
+_FEW_TASKS = 64
+_OFTEN = 256
+"""Runs that share a launch have to be loaded anew, which pays only after about so many."""
+
 
 class Program:
     """Runs one plan, again and again, until it is unloaded."""
@@ -42,6 +49,8 @@ class Program:
         self.arrays: dict[Buffer, DeviceArray] = {}
         self._segments: list[Piece] = []
         self._commits: list[Segment] = []
+        self._loader, self._repeats = Loader(setup, self.arrays), 0
+        self._together: list[Piece] = []
         self._inputs = [(setup.devices[buffer.device], buffer) for buffer in plan.feeds]
         self._outputs = [(setup.devices[buffer.device], buffer) for buffer in plan.fetches]
         self._copied: list[Home | None] = [None] * len(plan.feeds)
@@ -56,6 +65,7 @@ class Program:
         except BaseException:
             self.unload()
             raise
+        self._small = bool(self._alone) and len(self._segments) == 1 and _small(setup, plan.tasks)
 
     def runs_here(self) -> bool:
         """Whether the caller is to `run` it now: it is `inline`, and no job holds its devices."""
@@ -63,24 +73,17 @@ class Program:
 
     def run(self, feeds: Staged) -> list[Array]:
         """Stage the feeds, run the tasks, commit and read the fetches, all in this thread."""
-        faults, device = self._faults, self._alone
-        if faults.pending and (len(faults.pending) > 1 or device not in faults.pending):
-            faults.settle()  # a veto on another device would not reach this step's commit
-        if device is None:
-            return [piece.action() for piece in self.pieces(feeds, list, faults)][-1]
-        self._stage(feeds)
-        if self.plan.checks:
-            faults.watch(device, self.plan.checks)
-        try:
-            for segment in self._segments:
-                segment.action()
-        except Exception:
-            faults.settle()  # a check that failed earlier is the cause
-            raise
-        results = self._fetch()
-        if self._waits and faults.pending:
-            faults.settle()
-        return results
+        return self._run(feeds, self._segments)
+
+    def repeat(self, feeds: Staged, times: int) -> None:
+        """`run` several times, for the updates alone."""
+        self._repeats += times
+        if self._small and self._repeats >= _OFTEN and times >= _TOGETHER and not self._together:
+            runs = Repeat(self.names[0], (), _TOGETHER, [*self.plan.tasks, *self.plan.commits])
+            self._together = [self._segments[0]._replace(action=self._loader.load_run([runs]))]
+        shared, single = divmod(times, _TOGETHER) if self._together else (0, times)
+        for segments in [self._together] * shared + [self._segments] * single:
+            self._run(feeds, segments)
 
     def pieces(
         self,
@@ -117,10 +120,30 @@ class Program:
     def unload(self) -> None:
         """Give the memory back now, whatever still refers to this program. It is not running."""
         self._synchronize()
-        self._segments, self._commits, self._copied = [], [], []
+        self._segments, self._together, self._commits, self._copied = [], [], [], []
         self.arrays.clear()
         for block in self._blocks:
             block.free()
+
+    def _run(self, feeds: Staged, segments: list[Piece]) -> list[Array]:
+        faults, device = self._faults, self._alone
+        if faults.pending and (len(faults.pending) > 1 or device not in faults.pending):
+            faults.settle()  # a veto on another device would not reach this step's commit
+        if device is None:
+            return [piece.action() for piece in self.pieces(feeds, list, faults)][-1]
+        self._stage(feeds)
+        if self.plan.checks:
+            faults.watch(device, self.plan.checks)
+        try:
+            for segment in segments:
+                segment.action()
+        except Exception:
+            faults.settle()  # a check that failed earlier is the cause
+            raise
+        results = self._fetch()
+        if self._waits and faults.pending:
+            faults.settle()
+        return results
 
     def _stage(self, feeds: Staged) -> None:
         """Copy the feeds into their buffers. Resident data that is there already is left."""
@@ -169,7 +192,7 @@ class Program:
 
     def _load(self, setup: Setup, tracer: Tracer | None) -> None:
         """On one device the commit is the tail of the last segment, and the device vetoes it."""
-        loader, plan = Loader(setup, self.arrays), self.plan
+        loader, plan = self._loader, self.plan
 
         def load(run: list[Task]) -> Segment:
             if tracer is None:
@@ -193,3 +216,9 @@ def _quick(setup: Setup, tasks: Sequence[Task]) -> bool:
         for task in tasks
     )
     return sum(shares) <= _QUICK
+
+
+def _small(setup: Setup, tasks: Sequence[Task]) -> bool:
+    """Whether launching them takes a good part of their time."""
+    flat = not any(task.bodies for task in tasks)
+    return flat and len(tasks) <= _FEW_TASKS and _quick(setup, tasks)

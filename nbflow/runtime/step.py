@@ -107,9 +107,7 @@ class Step:
         with self.session.lock:
             program, staged = self._prepare(feeds)
             if program.runs_here():
-                for _ in range(times):
-                    program.run(staged)
-                return
+                return program.repeat(staged, times)
         for _ in range(times):
             self(feeds)
 

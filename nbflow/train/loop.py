@@ -132,6 +132,8 @@ class Loop:
             while step < batch_end:
                 burst = 1 if on_step else max(1, self._block // _BURSTS)
                 step = self._burst(batch, step, int(min(step + burst, block_end, batch_end)))
+                if step - self._course.pass_start == self._source.length:
+                    self._course.order(ahead=1)  # now, while a GPU still has steps to work on
                 if step >= block_end or on_step or controls.pending or interrupt.arrived:
                     self._end_block(full=step >= block_end)
                     if step != self._trainer.step:  # another thread has taken a veto's error
@@ -141,9 +143,8 @@ class Loop:
                     if not self._may_go_on():
                         return False
                     block_end = step + self._block
-        if step - self._course.pass_start == self._source.length:
-            self._course.order(ahead=1)  # now, while a GPU still has steps to work on
-        self._end_block(full=False)
+        if step != self._trainer.step:
+            self._end_block(full=False)
         return step == self._trainer.step
 
     def _burst(self, batch: Batch, step: int, end: int) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.backends.cuda.cards import find_cards
 from nbflow.sweeps import displays
 
 distributed = pytest.importorskip("distributed")
@@ -179,6 +180,27 @@ def test_local_workers_divide_the_cards_and_the_sites_caps(tmp_path, monkeypatch
     assert cluster.config_for(worker, cluster.local_share(50, 4)) == nf.DeviceConfig(
         cpu, [gpu], [1], 1
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [None, 2])
+def test_local_workers_use_the_card_within_their_part_of_its_cap(workers, tmp_path, monkeypatch):
+    def trial(lr):
+        if lr is None:
+            return nf.run(nf.ones((2**14, 2**14)) * nf.variable(2.0))
+        session, card = nf.default_session(), nf.default_session().devices[0]
+        fresh = [session.backend, card.name, card.live_bytes, card.memory_limit_bytes >> 20]
+        return {"fresh": fresh, "trainer": fit(lr), "used": card.peak_bytes}
+
+    (tmp_path / "site.toml").write_text("gpu_memory_mb = 800")
+    monkeypatch.setenv("NBFLOW_SITE", str(tmp_path / "site.toml"))
+    rates = [0.3, 0.1, 0.03]
+    too_big, *trials = nf.sweep(trial, {"lr": [None, *rates]}, workers=workers).trials
+    assert too_big.error.startswith("OutOfMemoryError") and "gpu:0" in too_big.error
+    fresh = ["gpu", "gpu:0", 0, 800 // (workers or min(len(find_cards()), 4))]
+    assert [t.results.get("fresh", t.error) for t in trials] == [fresh] * 3
+    assert all(t.results["used"] for t in trials)
+    assert [t.history.steps for t in trials] == [serial(lr).steps for lr in rates]
 
 
 def test_a_folder_skips_what_is_finished(client, tmp_path):
