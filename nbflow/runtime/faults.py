@@ -16,6 +16,8 @@ class Faults:
 
     def __init__(self) -> None:
         self.pending: dict[Device, dict[int, Checks]] = {}
+        self.lifted = 0
+        """How many vetoes have been lifted, by any thread."""
 
     def watch(self, device: Device, checks: Checks) -> None:
         """Call this before the launch, so that an interrupt cannot hide a fault."""
@@ -38,6 +40,7 @@ class Faults:
                 whole = node.inputs[0].dtype.kind != "f"
                 assert node.op.fault
                 first = first or node.op.fault(node, int(element) if whole else element)
+                self.lifted += 1
                 device.clear_status()
         self.pending.clear()
         return first

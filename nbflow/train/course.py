@@ -35,10 +35,18 @@ class Course:
     told: int | None = None
     """How many callbacks have had `on_epoch` for the last epoch, or `None` once all have."""
     step_is_epoch: bool = False
-    """Whether steps run on, and are recorded as epochs afterwards."""
+    """Whether passes run on, and each is the same single batch."""
     cut_short: bool = False
     ended: bool = False
     """Whether the callbacks have had the last `on_end`."""
+
+    runs_on = False
+    """Whether passes follow without a wait, and are recorded as epochs afterwards. Not saved."""
+
+    @property
+    def pass_length(self) -> int | None:
+        """How many steps a pass over the arrays takes."""
+        return math.ceil(self.rows / (self.batch_size or self.rows)) if self.rows else None
 
     def follow(self, before: Course) -> None:
         """Go on from an earlier fit: in the middle of its pass, where that makes sense."""
@@ -53,9 +61,13 @@ class Course:
 
     def order(self, ahead: int = 0) -> Array | None:
         """The rows in the order of this pass, or of a later one."""
+        return self.order_of(self.passes + ahead)
+
+    def order_of(self, passes: int) -> Array | None:
+        """The rows in the order of the pass that has `passes` others before it."""
         if not (self.shuffle and self.rows and self.batch_size and self.batch_size < self.rows):
             return None
-        return _shuffled(self.rows, self.seed, self.passes + ahead)
+        return _shuffled(self.rows, self.seed, passes)
 
     def rows_of(self, step: int) -> Array | slice:
         """The rows that a step of this pass takes."""
@@ -72,6 +84,11 @@ class Course:
         done = len(history.epoch_ends) - self.first_epoch
         return math.inf if self.epochs is None else max(0, self.epochs - done)
 
+    def steps_to_go(self, history: History, pass_length: int) -> float:
+        """Until the steps or the epochs run out."""
+        into_pass = len(history.batch_sizes) - self.pass_start
+        return min(self.steps_left(history), self.epochs_left(history) * pass_length - into_pass)
+
     def is_run(self, history: History) -> bool:
         """Whether all its steps have been taken and recorded in epochs."""
         recorded = max([self.first_step, *history.epoch_ends[-1:]]) == len(history.batch_sizes)
@@ -80,17 +97,19 @@ class Course:
 
     def end_epoch(self, history: History, validation: dict[str, float], whole: bool) -> None:
         """Record the steps since the last epoch. They are a `whole` pass, or end inside one."""
-        step = len(history.batch_sizes)
-        history.add_epoch(max([self.pass_start, *history.epoch_ends[-1:]]), step, validation)
+        self._record(history, len(history.batch_sizes), validation, whole)
         self.told = 0
-        if whole:
-            self.passes, self.pass_start = self.passes + 1, step
 
     def catch_up(self, history: History) -> None:
-        """Record the epochs of steps that have run on."""
-        while self.step_is_epoch and (start := self.pass_start) < len(history.batch_sizes):
-            history.add_epoch(start, start + 1, {})
-            self.passes, self.pass_start = self.passes + 1, start + 1
+        """Record the epochs of passes that have run on."""
+        length = self.pass_length or 1
+        while self.runs_on and self.pass_start + length <= len(history.batch_sizes):
+            self._record(history, self.pass_start + length, {}, whole=True)
+
+    def _record(self, history: History, end: int, scores: dict[str, float], whole: bool) -> None:
+        history.add_epoch(max([self.pass_start, *history.epoch_ends[-1:]]), end, scores)
+        if whole:
+            self.passes, self.pass_start = self.passes + 1, end
 
 
 @functools.lru_cache(maxsize=1)

@@ -16,15 +16,19 @@ from nbflow.train.history import History
 RING = 256
 """The most steps that may be launched before the journal is read. A power of two."""
 
+GPU_RING = 2048
+"""A GPU idles while the journal is read. A CPU would notice that each step copies all of it."""
+
 
 class Journal:
     """A step writes its line in the same commit as the weights, so the two cannot disagree."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, ring: int = RING) -> None:
+        self.ring = ring
         self.clock = ops.variable(0, INT64, "step", trainable=False)
         """How many steps have been committed. Random draws hash it."""
-        self._lines = ops.variable(np.zeros((columns, RING)), FLOAT64, "journal", trainable=False)
-        self.batch_sizes = [0] * RING
+        self._lines = ops.variable(np.zeros((columns, ring)), FLOAT64, "journal", trainable=False)
+        self.batch_sizes = np.zeros(ring, INT64)
         """The host's own column. It is filled in before a step is launched."""
 
     def updates(self, values: Sequence[Tensor]) -> dict[Variable, Tensor]:
@@ -32,8 +36,8 @@ class Journal:
         # Everything has the shape of the ring from the start, which makes this one kernel.
         lines: Tensor = self._lines
         column = ops.broadcast_to(ops.arange(len(values)).reshape(-1, 1), lines.shape)
-        place = ops.broadcast_to(ops.arange(RING), lines.shape)
-        here = ops.equal((place - self.clock) & (RING - 1), 0)
+        place = ops.broadcast_to(ops.arange(self.ring), lines.shape)
+        here = ops.equal((place - self.clock) & (self.ring - 1), 0)
         for number, value in enumerate(values):
             wide = ops.cast(ops.broadcast_to(value, lines.shape), FLOAT64)
             lines = ops.where(here & ops.equal(column, number), wide, lines)
@@ -43,6 +47,7 @@ class Journal:
         """Wait for the steps in flight, and add those that `history` lacks."""
         with session.lock:
             count, lines = session.read([self.clock, self._lines])
-            if places := [step % RING for step in range(len(history.batch_sizes), count)]:
+            places = np.arange(len(history.batch_sizes), int(count)) % self.ring
+            if places.size:
                 with uninterrupted():
-                    history.add_steps(lines[:, places].T, [self.batch_sizes[at] for at in places])
+                    history.add_steps(lines[:, places].T, self.batch_sizes[places].tolist())

@@ -6,9 +6,10 @@ from the count of committed steps, so the loop may be left at any point and ente
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,6 @@ from nbflow.runtime.interrupts import uninterrupted
 from nbflow.train.controls import Controls
 from nbflow.train.course import Course
 from nbflow.train.events import Status
-from nbflow.train.journal import RING
 from nbflow.train.postmortem import Autopsy
 from nbflow.train.reporter import Reporter
 from nbflow.train.rig import Rig, Supplies
@@ -94,13 +94,16 @@ class Loop:
         self._source = self._rig.sources["data"]
         self.reporter.pass_length = self._source.length
         watched = supplies.validation is not None or self._hooks("on_epoch")
-        whole = self._source.length == 1 and (course.rows or supplies.data is None)
-        course.step_is_epoch = bool(
-            whole and not watched and course.pass_start == self._trainer.step
-        )
+        regular, single = course.rows or supplies.data is None, self._source.length == 1
+        course.runs_on = bool(regular and not watched and (single or not self._on_step))
+        course.step_is_epoch = course.runs_on and single
+        self._trainer.collect()  # a pass may have been taken, and then cut off before its record
         self._tell_of_epoch()
         while not course.is_run(self._history) and self._may_go_on():
-            self._run_pass()
+            if course.runs_on:
+                self._run_on()
+            else:
+                self._run_pass()
             self._tell_of_epoch()
         finished = course.is_run(self._history)
         for on_end in self._hooks("on_end"):
@@ -111,23 +114,40 @@ class Loop:
     def _run_pass(self) -> None:
         course, history, source = self._course, self._history, self._source
         began, left = self._trainer.step, course.steps_left(history)
-        with closing(source.batches(course.order(), began - course.pass_start)) as opened:
-            batches: Iterator[Batch] = opened
-            if course.step_is_epoch:
-                batches = (batch._replace(steps=math.inf) for batch in opened)
-                left = min(left, course.epochs_left(history))
+        with closing(source.batches(course.order(), began - course.pass_start)) as batches:
             undisturbed = self._launch(batches, began + left)
-        if undisturbed and not course.step_is_epoch:
+        if undisturbed:
             step = self._trainer.step
             ran_out = step - began < left or step - course.pass_start == source.length
             self._end_epoch(ran_out)
+
+    def _run_on(self) -> None:
+        """Nothing looks at the end of an epoch, so a GPU need not idle there."""
+        course, began = self._course, self._trainer.step
+        left = course.steps_to_go(self._history, course.pass_length or 1)
+        with closing(self._passes(began - course.pass_start)) as batches:
+            undisturbed = self._launch(batches, began + left)
+        if undisturbed and self._trainer.step > course.pass_start:
+            self._end_epoch(whole=False)
+
+    def _passes(self, first: int) -> Generator[Batch, None, None]:
+        """The batches of this pass from the one numbered `first`, and of all passes after it."""
+        course = self._course
+        for passes in itertools.count(course.passes):
+            with closing(self._source.batches(course.order_of(passes), first)) as batches:
+                for batch in batches:
+                    yield batch._replace(steps=math.inf) if course.step_is_epoch else batch
+            first = 0
 
     def _launch(self, batches: Iterator[Batch], end: float) -> bool:
         """Run the steps of the batches, up to `end`. False means that it left off sooner."""
         controls, interrupt, on_step = self.controls, self._interrupt, self._on_step
         step, self._due = self._trainer.step, next_due(self._history.statistics)
         block_end, self._block_began = step + self._block, time.perf_counter()
+        faults, lifted = self._session.faults, self._session.faults.lifted
         while step < end and (batch := next(batches, None)):
+            if faults.lifted != lifted and not self._all_committed(step):
+                return False  # or this batch would take the place of the one that failed
             batch_end = min(step + batch.steps, end)
             while step < batch_end:
                 burst = 1 if on_step else max(1, self._block // _BURSTS)
@@ -136,7 +156,7 @@ class Loop:
                     self._course.order(ahead=1)  # now, while a GPU still has steps to work on
                 if step >= block_end or on_step or controls.pending or interrupt.arrived:
                     self._end_block(full=step >= block_end)
-                    if step != self._trainer.step:  # another thread has taken a veto's error
+                    if not self._all_committed(step):
                         return False
                     for hook in on_step:
                         hook(self._trainer)
@@ -145,11 +165,17 @@ class Loop:
                     block_end = step + self._block
         if step != self._trainer.step:
             self._end_block(full=False)
+        return self._all_committed(step)
+
+    def _all_committed(self, step: int) -> bool:
+        """They are not if one was vetoed, and another thread has taken its error."""
+        if step != self._trainer.step:
+            self._trainer.collect()
         return step == self._trainer.step
 
     def _burst(self, batch: Batch, step: int, end: int) -> int:
         """Launch the steps up to `end` or up to the next measurement, and return how far it got."""
-        statistics = self._history.statistics
+        statistics, journal = self._history.statistics, self._rig.journal
         if step >= self._due and batch.size >= self._source.usual_size:
             measured = self._training.measure(step, batch.feeds)
             statistics += [measured] if measured else []
@@ -157,7 +183,7 @@ class Loop:
         if step < self._due < end:
             end = self._due
         for number in range(step, end):
-            self._rig.journal.batch_sizes[number % RING] = batch.size
+            journal.batch_sizes[number % journal.ring] = batch.size
         self._training.step.repeat(batch.feeds, end - step)
         return end
 
@@ -166,7 +192,7 @@ class Loop:
         took = time.perf_counter() - self._block_began
         if full or took > _BLOCK_SECONDS:
             fitting = int(self._block * _BLOCK_SECONDS / max(took, 1e-9))
-            self._block = max(1, min(fitting, 4 * self._block, RING))
+            self._block = max(1, min(fitting, 4 * self._block, self._rig.journal.ring))
         self.reporter.tick()
         self._block_began = time.perf_counter()
 

@@ -27,9 +27,7 @@ class Reporter:
         self._began = self._updated = time.perf_counter()
         self._first_tick: tuple[int, float] | None = None
         """The step and the time once compiling was over, from which the speed is taken."""
-        self.pass_length: int | None = None
-        if course.rows:
-            self.pass_length = math.ceil(course.rows / (course.batch_size or course.rows))
+        self.pass_length = course.pass_length
 
     def start(self, resumed: bool) -> None:
         """Open the display, and say so if this is not the first training."""
@@ -77,9 +75,7 @@ class Reporter:
         course, history, length = self._course, self._trainer.history, self.pass_length
         now, elapsed = self._trainer.step, time.perf_counter() - self._began
         step, epoch = now - course.first_step, len(history.epoch_ends) - course.first_epoch
-        left = course.steps_left(history)
-        if length:
-            left = min(left, course.epochs_left(history) * length - (now - course.pass_start))
+        left = course.steps_to_go(history, length) if length else course.steps_left(history)
         steps = None if left == math.inf else step + max(0, int(left))
         eta = None
         if steps is not None and self._first_tick and now > self._first_tick[0]:

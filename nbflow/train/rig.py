@@ -12,7 +12,7 @@ from nbflow.ir.types import Array
 from nbflow.ops.tensor import Tensor
 from nbflow.runtime.session import Session
 from nbflow.train.data import Batches, Columns, Table
-from nbflow.train.journal import Journal
+from nbflow.train.journal import GPU_RING, RING, Journal
 from nbflow.train.objective import Objective
 from nbflow.train.parallel import spread
 from nbflow.train.sources import OnDevice, Source, drop_idle, open_source, put_all
@@ -37,8 +37,9 @@ class Rig:
     def __init__(self, objective: Objective, session: Session, devices: Sequence[str]) -> None:
         self.objective, self.session, self.devices = objective, session, devices
         self._origin = origin.current()._replace(scope=(), device=None, role="update")
+        ring = GPU_RING if session.backend == "gpu" else RING
         with origin.inheriting(self._origin):
-            self.journal = Journal(len(objective.logged))
+            self.journal = Journal(len(objective.logged), ring)
         self.sources: dict[str, Source] = {}
         """For "data", and perhaps for "validation"."""
         self._built: dict[Hashable, Any] = {}

@@ -133,6 +133,7 @@ class Trainer(RemoteControl):
             parts = zip((data, feeds, validation, callbacks), self._supplies, strict=True)
             given = Supplies._make(old if new is None else new for new, old in parts)
             supplies = arguments.checked_supplies(self._objective, *given, self.course.batch_size)
+            self.collect()
             course = arguments.with_settings(self.course, settings)
             if course.ended and course.is_run(self.history):
                 return self.history
@@ -165,7 +166,7 @@ class Trainer(RemoteControl):
         """Wait for the steps in flight, and bring `history` up to date."""
         with self.session.lock:
             self._rig.journal.copy_to(self.history, self.session)
-            if self.course and self.course.step_is_epoch:
+            if self.course and self.course.runs_on:
                 with uninterrupted():
                     self.course.catch_up(self.history)
 

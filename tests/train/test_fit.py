@@ -1,9 +1,12 @@
 """`fit`, `evaluate` and `predict`."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.train import sources
 from tests.train.models import ROWS, Model, arrays, assert_same_arrays, assert_same_run
 
 
@@ -78,8 +81,26 @@ def test_fits_by_steps_go_on_through_the_same_pass():
 def test_more_steps_than_the_journal_holds_are_all_recorded(session):
     w = nf.variable(0.0)
     trainer = nf.Trainer(-w, nf.optim.SGD(1.0), session=session)
-    assert trainer.fit(steps=1500).steps["loss"] == [-n for n in range(1500)]
+    assert trainer.fit(steps=9000).steps["loss"] == [-n for n in range(9000)]
     assert trainer.history["loss"] == trainer.history.steps["loss"]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_epochs_that_run_on_are_recorded_like_those_that_are_waited_for(
+    session, streamed, monkeypatch
+):
+    def run(**options):
+        model = Model(session, noisy=True, quiet=True)
+        model.fit(steps=3, **options).fit(steps=302, **options).fit(epochs=2, steps=50, **options)
+        model.trainer.resume(epochs=4, steps=14)
+        return model
+
+    if streamed:
+        monkeypatch.setattr(sources, "_MOST_TO_COPY", 0)
+    free, waited = run(), run(callbacks=[SimpleNamespace(on_epoch=lambda trainer: None)])
+    assert free.trainer.course.runs_on and not waited.trainer.course.runs_on
+    assert free.trainer.history.epoch_ends[-6:] == [304, 305, 309, 313, 317, 319]
+    assert_same_run(free, waited)
 
 
 def test_the_full_batch_is_one_step_an_epoch(session):

@@ -1,9 +1,12 @@
 """A step that is not finite is never committed, and its cause is found."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.train.course import Course
 from tests.train.models import Model, assert_same_arrays
 
 
@@ -92,6 +95,24 @@ def test_a_run_that_diverges_keeps_its_last_good_state_and_can_go_on(session):
     assert 0 < error.step == len(model.trainer.history.steps["loss"])
     assert_same_arrays(model.state(), build().fit(steps=error.step).state())
     assert all(np.isfinite(array).all() for array in model.state().values())
+
+
+@pytest.mark.parametrize("taken", [False, True], ids=["alone", "another cell takes the error"])
+def test_a_bad_batch_is_not_skipped_when_later_epochs_are_queued(session, taken, monkeypatch):
+    x, count, order_of = nf.placeholder(("batch",)), nf.variable(0.0), Course.order_of
+    late = nf.cast(count >= 600, "float32")
+    loss = nf.mean(nf.log(1 - x * late)) - count  # each step adds 1 to count
+    trainer = nf.Trainer(loss, nf.optim.SGD(1.0), session=session)
+
+    def meddle(course, passes):
+        with suppress(nf.NonFiniteError):
+            session.synchronize()
+        return order_of(course, passes)
+
+    monkeypatch.setattr(Course, "order_of", meddle if taken else order_of)
+    error = failure(trainer, {x: [0, 0, 1, 0]}, epochs=1000, batch_size=1, shuffle=False)
+    assert error.step == session.run(count) == 602
+    assert trainer.history.epoch_ends == list(range(4, 601, 4))
 
 
 def test_resume_goes_on_once_the_cause_is_gone(session):

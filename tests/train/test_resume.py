@@ -54,9 +54,11 @@ class Epochs:
 
 
 @pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
-def test_randomly_timed_real_interrupts(backend, count, tmp_path):
+@pytest.mark.parametrize("watched", [True, False], ids=["waiting at epochs", "running on"])
+def test_randomly_timed_real_interrupts(backend, count, watched, tmp_path):
     model, start = Model(nf.Session(backend), noisy=True, quiet=True), tmp_path / "start"
-    options = {"epochs": 4 if backend == "reference" else 40, "validation": model.validation}
+    validation = model.validation if watched else None
+    options = {"epochs": 4 if backend == "reference" else 40, "validation": validation}
     trainer = model.fit(epochs=1, validation=model.validation).trainer
     nf.save(start, trainer)
     began = time.perf_counter()
@@ -67,7 +69,7 @@ def test_randomly_timed_real_interrupts(backend, count, tmp_path):
         nf.load(start, trainer)
         epochs = Epochs()
         cut = interrupted_after(
-            rng.uniform(0, took), lambda e=epochs: model.fit(**options, callbacks=[e])
+            rng.uniform(0, took), lambda e=epochs: model.fit(**options, callbacks=[e] * watched)
         )
         if not cut:
             took *= 0.9
@@ -76,7 +78,7 @@ def test_randomly_timed_real_interrupts(backend, count, tmp_path):
             trainer.resume()
             assert trainer.history == history
             assert all(np.array_equal(a, state[k]) for k, a in model.state().items())
-            assert sorted(set(epochs.seen)) == list(range(2, options["epochs"] + 2))
+            assert sorted(set(epochs.seen)) == list(range(2, options["epochs"] + 2)) * watched
 
 
 @pytest.mark.slow
