@@ -65,7 +65,9 @@ class Program:
         except BaseException:
             self.unload()
             raise
-        self._small = bool(self._alone) and len(self._segments) == 1 and _small(setup, plan.tasks)
+        self._may_share = (
+            bool(self._alone) and len(self._segments) == 1 and _small(setup, plan.tasks)
+        )
 
     def runs_here(self) -> bool:
         """Whether the caller is to `run` it now: it is `inline`, and no job holds its devices."""
@@ -78,7 +80,8 @@ class Program:
     def repeat(self, feeds: Staged, times: int) -> None:
         """`run` several times, for the updates alone."""
         self._repeats += times
-        if self._small and self._repeats >= _OFTEN and times >= _TOGETHER and not self._together:
+        pays = self._repeats >= _OFTEN and times >= _TOGETHER
+        if self._may_share and pays and not self._together:
             runs = Repeat(self.names[0], (), _TOGETHER, [*self.plan.tasks, *self.plan.commits])
             self._together = [self._segments[0]._replace(action=self._loader.load_run([runs]))]
         shared, single = divmod(times, _TOGETHER) if self._together else (0, times)

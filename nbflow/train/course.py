@@ -69,6 +69,12 @@ class Course:
             return None
         return _shuffled(self.rows, self.seed, passes)
 
+    def shuffle_for(self, step: int) -> None:
+        """If a pass begins at `step`, have its order ready."""
+        ahead, into_pass = divmod(step - self.pass_start, self.pass_length or 1)
+        if not into_pass:
+            self.order(ahead)
+
     def rows_of(self, step: int) -> Array | slice:
         """The rows that a step of this pass takes."""
         if not (self.rows and self.batch_size and self.batch_size < self.rows):

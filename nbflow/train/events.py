@@ -34,7 +34,7 @@ class Watcher:
     """Shows one call of `fit` or `resume`. This base class shows nothing.
 
     It is made, and `start` is called, in the caller's thread. The rest is called in the thread that
-    trains, between two steps and with `trainer.history` up to date.
+    trains. During `update`, `trainer.history` may lack the steps that a GPU is still working on.
     """
 
     def __init__(self, trainer: Trainer) -> None:

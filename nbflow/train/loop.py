@@ -152,8 +152,7 @@ class Loop:
             while step < batch_end:
                 burst = 1 if on_step else max(1, self._block // _BURSTS)
                 step = self._burst(batch, step, int(min(step + burst, block_end, batch_end)))
-                if step - self._course.pass_start == self._source.length:
-                    self._course.order(ahead=1)  # now, while a GPU still has steps to work on
+                self._course.shuffle_for(step)  # now, while a GPU still has steps to work on
                 if step >= block_end or on_step or controls.pending or interrupt.arrived:
                     self._end_block(full=step >= block_end)
                     if not self._all_committed(step):
@@ -188,12 +187,17 @@ class Loop:
         return end
 
     def _end_block(self, full: bool) -> None:
+        # A frame that is drawn while a GPU works is free, and lacks only a block of quick steps.
+        draw_first = self._block >= _BURSTS and self._session.backend == "gpu"
+        if draw_first:
+            self.reporter.tick()
         self._trainer.collect()
         took = time.perf_counter() - self._block_began
         if full or took > _BLOCK_SECONDS:
             fitting = int(self._block * _BLOCK_SECONDS / max(took, 1e-9))
             self._block = max(1, min(fitting, 4 * self._block, self._rig.journal.ring))
-        self.reporter.tick()
+        if not draw_first:
+            self.reporter.tick()
         self._block_began = time.perf_counter()
 
     def _end_epoch(self, whole: bool) -> None:

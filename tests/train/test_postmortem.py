@@ -1,7 +1,5 @@
 """A step that is not finite is never committed, and its cause is found."""
 
-from contextlib import suppress
-
 import numpy as np
 import pytest
 
@@ -105,8 +103,10 @@ def test_a_bad_batch_is_not_skipped_when_later_epochs_are_queued(session, taken,
     trainer = nf.Trainer(loss, nf.optim.SGD(1.0), session=session)
 
     def meddle(course, passes):
-        with suppress(nf.NonFiniteError):
+        try:
             session.synchronize()
+        except nf.NonFiniteError:
+            monkeypatch.undo()
         return order_of(course, passes)
 
     monkeypatch.setattr(Course, "order_of", meddle if taken else order_of)

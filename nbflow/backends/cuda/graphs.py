@@ -14,7 +14,7 @@ from nbflow.backends.cuda.launches import Grid
 from nbflow.backends.cuda.schedule import Stage
 from nbflow.backends.cuda.target import BlasCall, Loop
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.tasks import Branch, Repeat
+from nbflow.compiler.tasks import Branch, Commit, Repeat
 
 _add_node = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # CUDA 13 dropped the suffix
 _CONDITIONAL = cu.CUgraphConditionalNodeType
@@ -24,8 +24,8 @@ class _End(NamedTuple):
     """A node that later work has to wait for."""
 
     node: Any
-    generated: bool
-    """Whether it is one of our launches, all of which let the next one start early."""
+    early: bool
+    """Whether the next launch may start before it ends, as all generated ones allow."""
 
 
 class Recorder(NamedTuple):
@@ -66,7 +66,10 @@ class Recorder(NamedTuple):
                 self._launch(body, stage.grids[1], self._stages(body, stage.bodies[0], []), handle)
                 return end
             case Repeat():
+                # Whole steps can be a tenth slower if each starts early, during the last's commit.
+                steps = any(isinstance(each, Commit) for each in task.body)
                 for _ in range(task.count):
+                    after = [_End(end.node, False) for end in after] if steps else after
                     after = self._stages(graph, stage.bodies[0], after)
                 return after
             case BlasCall():
@@ -98,7 +101,7 @@ class Recorder(NamedTuple):
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid.blocks, 1, 1
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = THREADS, 1, 1
         launch.sharedMemBytes, launch.hStream = grid.shared_bytes, self.stream
-        if self.context.architecture >= 90 and after and all(end.generated for end in after):
+        if self.context.architecture >= 90 and after and all(end.early for end in after):
             launch.attrs, launch.numAttrs = [_early_start()], 1
 
         def start() -> None:
