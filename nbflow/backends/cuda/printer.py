@@ -39,7 +39,6 @@ class Printer:
 
     def run(self, codes: Iterable[Scalar]) -> None:
         """Print instructions other than `reduce`, at the position that has been located."""
-        reports = []
         for code in codes:
             args = [self.names[arg] for arg in code.args]
             if code.op == "store":
@@ -47,13 +46,8 @@ class Printer:
                 continue
             if code.op == "require":
                 report = call("report", self._buffers[code.payload.buffer], args[2], args[1])
-                reports.append((args[0], report))
+                self.text.line(f"if (!{args[0]}) {report};")
             self.text.define(C_TYPES[code.dtype], self.names[code], self._value(code, args))
-        # Checks come last, in one branch, because no load can start ahead of a branch before it.
-        if reports:
-            with self.text.when([f"!({' & '.join(ok for ok, _ in reports)})"]):
-                for ok, report in reports:
-                    self.text.line(f"if (!{ok}) {report};")
 
     def element(self, access: Scalar) -> str:
         """The element that a load or a store touches."""
