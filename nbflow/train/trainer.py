@@ -133,7 +133,8 @@ class Trainer(RemoteControl):
             parts = zip((data, feeds, validation, callbacks), self._supplies, strict=True)
             given = Supplies._make(old if new is None else new for new, old in parts)
             supplies = arguments.checked_supplies(self._objective, *given, self.course.batch_size)
-            self.collect()
+            if not self.course.ended:  # a second interrupt may have left epochs unrecorded
+                self.collect()
             course = arguments.with_settings(self.course, settings)
             if course.ended and course.is_run(self.history):
                 return self.history
