@@ -10,6 +10,7 @@ from typing import Any, Self
 from nbflow.ir import origin, trees
 from nbflow.ir.errors import DeviceError, FeedError, GraphError
 from nbflow.ir.graph import Value
+from nbflow.ir.recent import recall
 from nbflow.ir.types import DTYPES, INT64, Array, nearest_dtype
 from nbflow.ops.blocks import device_name
 from nbflow.ops.sources import variable as new_variable
@@ -94,20 +95,18 @@ class Session:
         training: bool = False,
     ) -> Any:
         """The values of `fetches`. All `updates` then take effect together, or none does."""
+
+        def compiled() -> Step:
+            return self.compile(fetches, updates=updates, training=training)
+
         leaves, structure = trees.flatten(fetches)
         if updates:
             leaves += [*updates, *updates.values()]
         for leaf in leaves:
             if not isinstance(leaf, Value):  # an array may have changed by the next call
-                return self.compile(fetches, updates=updates, training=training)(feeds)
-        key = structure, training, tuple(leaves)
+                return compiled()(feeds)
         with self.lock:
-            step = self._steps.pop(key, None)
-            if step is None:
-                step = self.compile(fetches, updates=updates, training=training)
-                if len(self._steps) >= _MOST_STEPS:
-                    del self._steps[next(iter(self._steps))]
-            self._steps[key] = step
+            step = recall(self._steps, (structure, training, tuple(leaves)), compiled, _MOST_STEPS)
         return step(feeds)
 
     def compile(
