@@ -89,7 +89,6 @@ class Loop:
 
     def _train(self, copy: bool) -> Status:
         course, supplies = self._course, self._supplies
-        self._trainer.collect()
         self._training = self._rig.open(supplies, course.batch_size, copy)
         self._source = self._rig.sources["data"]
         self.reporter.pass_length = self._source.length
