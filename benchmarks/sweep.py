@@ -5,7 +5,7 @@ import time
 import nbflow as nf
 from benchmarks.report import check
 from nbflow.sweeps.cluster import Share, local_client
-from nbflow.train.events import Watcher, watching
+from nbflow.train.monitoring.events import Watcher, watching
 
 
 def _trial(lr, steps):

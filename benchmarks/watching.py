@@ -20,7 +20,7 @@ from benchmarks.report import check
 from benchmarks.workloads import Nbflow, graph
 from nbflow.ir.traversal import rebuild
 from nbflow.train import loop, steps
-from nbflow.train.events import Watcher, watching
+from nbflow.train.monitoring.events import Watcher, watching
 from nbflow.viz.plots import live_fit
 
 SECONDS = 20

@@ -54,14 +54,14 @@ if _typing.TYPE_CHECKING:  # one line for each name in _LAZY, for type checkers 
     from nbflow.formats.checkpoint import save as save
     from nbflow.formats.onnx.exporting.model import export_onnx as export_onnx
     from nbflow.formats.onnx.importing.model import import_onnx as import_onnx
-    from nbflow.notebook.explorer import explore as explore
-    from nbflow.notebook.panel import device_panel as device_panel
-    from nbflow.notebook.stepping import backprop as backprop
+    from nbflow.notebook.widgets.explorer import explore as explore
+    from nbflow.notebook.widgets.panel import device_panel as device_panel
+    from nbflow.notebook.widgets.stepping import backprop as backprop
     from nbflow.sweeps.running import sweep as sweep
+    from nbflow.testing.gradient_check import check_gradients as check_gradients
     from nbflow.train.callbacks import Checkpoint as Checkpoint
     from nbflow.train.callbacks import EarlyStopping as EarlyStopping
-    from nbflow.train.gradient_check import check_gradients as check_gradients
-    from nbflow.train.quasi_newton import lbfgs as lbfgs
+    from nbflow.train.lbfgs import lbfgs as lbfgs
     from nbflow.train.trainer import Trainer as Trainer
     from nbflow.viz.graph.drawing import draw as draw
     from nbflow.viz.plots.figures import plot_curves as plot_curves
@@ -71,11 +71,11 @@ if _typing.TYPE_CHECKING:  # one line for each name in _LAZY, for type checkers 
 
 _LAZY: dict[str, str] = {
     # name: the module that defines it
-    "device_panel": "nbflow.notebook.panel",
-    "explore": "nbflow.notebook.explorer",
-    "backprop": "nbflow.notebook.stepping",
-    "check_gradients": "nbflow.train.gradient_check",
-    "lbfgs": "nbflow.train.quasi_newton",
+    "device_panel": "nbflow.notebook.widgets.panel",
+    "explore": "nbflow.notebook.widgets.explorer",
+    "backprop": "nbflow.notebook.widgets.stepping",
+    "check_gradients": "nbflow.testing.gradient_check",
+    "lbfgs": "nbflow.train.lbfgs",
     "load": "nbflow.formats.checkpoint",
     "save": "nbflow.formats.checkpoint",
     "Checkpoint": "nbflow.train.callbacks",

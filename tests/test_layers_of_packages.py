@@ -10,6 +10,7 @@ import pytest
 import nbflow
 
 ROWS = [
+    {"support"},
     {"ir"},
     {"ops"},
     {"transforms"},
@@ -17,7 +18,7 @@ ROWS = [
     {"backends"},
     {"runtime"},
     {"nn", "optim", "datasets"},
-    {"formats"},
+    {"formats", "testing"},
     {"train"},
     {"viz"},
     {"sweeps"},

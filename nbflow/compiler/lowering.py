@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.fusion import VIEWS, Group, fuse
-from nbflow.compiler.layout import build_kernel
-from nbflow.compiler.ordering import order
-from nbflow.compiler.recomputing import recompute
+from nbflow.compiler.kernels.fusion import VIEWS, Group, fuse
+from nbflow.compiler.kernels.layout import build_kernel
+from nbflow.compiler.memory.ordering import order
+from nbflow.compiler.memory.recomputing import recompute
 from nbflow.compiler.tasks import Branch, Copy, HostCall, Launch, Repeat, Scatter, Task, While
 from nbflow.ir import origin
 from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.traversal import inline, ordered, rebuild, rewrite
 from nbflow.ir.types import INT64, Array
-from nbflow.ops.lookups import gather_op
-from nbflow.ops.record import TensorOp, like_first
-from nbflow.ops.sources import constant_op, placeholder_op
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.record import TensorOp, like_first
+from nbflow.ops.core.sources import constant_op, placeholder_op
+from nbflow.ops.core.tensor import Variable
+from nbflow.ops.shapes.gather_scatter import gather_op
 
 Placer = Callable[[Node], str]
 """Names the device of a node."""

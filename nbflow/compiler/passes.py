@@ -11,7 +11,7 @@ from nbflow.ir import dims
 from nbflow.ir.errors import FedShapeError, ShapeError
 from nbflow.ir.graph import Function, Kind, Node, Value, next_serial
 from nbflow.ir.traversal import OlderThan, RewriteRule, evaluate, functions, rebuild, rewrite
-from nbflow.ops.sources import full, uniform_value, zeros
+from nbflow.ops.core.sources import full, uniform_value, zeros
 from nbflow.transforms.pruning import prune
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.hoisting import hoist
 from nbflow.compiler.lowering import Lowering, Placer
-from nbflow.compiler.memory import Arena, plan_memory
+from nbflow.compiler.memory.arena import Arena, plan_memory
 from nbflow.compiler.passes import OPTIMISATIONS, specialise
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.compiler.tasks import Commit, Task, Transfer
@@ -16,7 +16,7 @@ from nbflow.compiler.transfers import insert_transfers
 from nbflow.ir import dims
 from nbflow.ir.graph import Node
 from nbflow.ir.messages import shape_error
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.tensor import Variable
 
 
 class Target:

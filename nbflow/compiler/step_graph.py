@@ -10,9 +10,9 @@ from nbflow.ir import origin
 from nbflow.ir.errors import GraphError
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.traversal import functions, ordered, rebuild, rewrite
-from nbflow.ops import modes
-from nbflow.ops.sources import placeholder_op
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core import modes
+from nbflow.ops.core.sources import placeholder_op
+from nbflow.ops.core.tensor import Variable
 
 
 class StepGraph(NamedTuple):

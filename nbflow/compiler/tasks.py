@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.kernel import Access, Kernel
+from nbflow.compiler.kernels.kernel import Access, Kernel
 from nbflow.ir.graph import Node
 from nbflow.ir.scalar import Scalar
 

@@ -11,7 +11,7 @@ from nbflow.formats import checkpoint_file
 from nbflow.ir.errors import FormatError, GraphError, ShapeError
 from nbflow.ir.types import Array
 from nbflow.nn.module import Module
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.tensor import Variable
 from nbflow.runtime.session import Session, default_session
 
 _OPTIMIZER, _TRAINER = "optimizer/", "trainer/"

@@ -12,7 +12,7 @@ which the back ends print as LLVM IR or CUDA C. They know these primitives and n
     abs  sqrt  floor  round           `round` takes a half to the even neighbour
     exp  expm1  log  log1p  tanh  erf  sin  cos  pow  atan2
 
-The compiler adds `load`, `store`, `reduce` and `require`; see `nbflow.compiler.kernel`.
+The compiler adds `load`, `store`, `reduce` and `require`; see `nbflow.compiler.kernels.kernel`.
 """
 
 from __future__ import annotations

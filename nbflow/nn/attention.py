@@ -10,8 +10,8 @@ from nbflow.ir.messages import shape_error
 from nbflow.nn.dense import Dense
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes
 from nbflow.nn.module import Module
-from nbflow.ops.sources import as_tensor
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
 
 
 class MultiHeadAttention(Module):

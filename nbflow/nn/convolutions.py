@@ -9,9 +9,9 @@ from nbflow import ops
 from nbflow.ir.errors import GraphError
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
 from nbflow.nn.module import Module
-from nbflow.ops.convolution import convolve, convolve_transposed
-from nbflow.ops.tensor import Tensor
-from nbflow.ops.windows import per_axis
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.neural.convolution import convolve, convolve_transposed
+from nbflow.ops.neural.windows import per_axis
 
 
 class _Conv(Module):

@@ -7,7 +7,7 @@ from typing import Any
 from nbflow import ops
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
 from nbflow.nn.module import Module
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.tensor import Tensor
 
 
 class Dense(Module):

@@ -11,8 +11,8 @@ import numpy as np
 from nbflow import ops
 from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array, default_float
-from nbflow.ops.seeds import generator
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.seeds import generator
+from nbflow.ops.core.tensor import Variable
 
 Sizes = tuple[int, ...]
 Initialiser = Callable[[Sizes, int, int], Array]

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbflow.ir import origin
 from nbflow.nn.summary import describe
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.tensor import Variable
 
 
 class Module:

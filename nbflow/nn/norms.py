@@ -11,10 +11,10 @@ from nbflow.ir import dims
 from nbflow.ir.messages import shape_error
 from nbflow.nn.initialisers import require_sizes, zero_bias
 from nbflow.nn.module import Module
-from nbflow.ops.modes import if_training, track
-from nbflow.ops.moments import standardize
-from nbflow.ops.promotion import promote
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.modes import if_training, track
+from nbflow.ops.core.promotion import promote
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.neural.normalisation import standardize
 
 
 class LayerNorm(Module):

@@ -10,8 +10,8 @@ from nbflow import ops
 from nbflow.ir.messages import shape_error
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
 from nbflow.nn.module import Module
-from nbflow.ops.sources import as_tensor
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import scan
 
 

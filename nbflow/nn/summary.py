@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbflow.ir import dims
 from nbflow.ir.messages import counted
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.tensor import Variable
 
 if TYPE_CHECKING:
     from nbflow.nn.module import Module

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from nbflow import ops
 from nbflow.nn.module import Module
-from nbflow.ops.draws import checked_keep_prob
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.random import checked_keep_prob
 
 
 class Flatten(Module):

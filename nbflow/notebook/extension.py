@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbflow.notebook import formatters, live, magics, tracebacks
+from nbflow.notebook import formatters, live, tracebacks
+from nbflow.notebook.magic import magics
 
 _INSTALLERS: tuple[Callable[[InteractiveShell], None], ...] = (
     live.install,

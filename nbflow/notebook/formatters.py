@@ -8,7 +8,7 @@ import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbflow.ir.errors import GraphError
-from nbflow.ops.tensor import Variable
+from nbflow.ops.core.tensor import Variable
 from nbflow.runtime.profile import Profile
 from nbflow.runtime.session import default_session
 from nbflow.viz.timeline import profile_html

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle, display
 
 from nbflow.sweeps.displays import set_screens
-from nbflow.train.events import Progress, set_default_watcher
+from nbflow.train.monitoring.events import Progress, set_default_watcher
 from nbflow.viz.plots.frames import Bundle
 from nbflow.viz.plots.live_fit import LiveFit
 

@@ -12,7 +12,7 @@ from IPython.display import display
 from nbflow.ir.errors import NbflowError, NonFiniteError
 from nbflow.viz.graph.drawing import draw
 
-_OF_THE_MAGIC = "nbflow.notebook.magics"
+_OF_THE_MAGIC = "nbflow.notebook.magic.magics"
 
 
 class _Handler:

@@ -2,7 +2,27 @@
 
 import inspect
 
-from nbflow.ops.activations import (
+from nbflow.ops.algebra.cumulative import cumprod, cumsum, prod
+from nbflow.ops.algebra.einsum import dot, einsum, outer
+from nbflow.ops.algebra.products import matmul
+from nbflow.ops.algebra.reductions import all, any, argmax, argmin, max, mean, min, sum
+from nbflow.ops.core.promotion import cast
+from nbflow.ops.core.record import one_call
+from nbflow.ops.core.scopes import device, scope
+from nbflow.ops.core.seeds import seed
+from nbflow.ops.core.sources import (
+    constant,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    placeholder,
+    variable,
+    zeros,
+    zeros_like,
+)
+from nbflow.ops.core.tensor import Tensor, Variable
+from nbflow.ops.elementwise.activations import (
     bipolar_sigmoid,
     elu,
     gelu,
@@ -12,7 +32,7 @@ from nbflow.ops.activations import (
     silu,
     softplus,
 )
-from nbflow.ops.arithmetic import (
+from nbflow.ops.elementwise.arithmetic import (
     abs,
     add,
     bias_add,
@@ -28,12 +48,8 @@ from nbflow.ops.arithmetic import (
     stop_gradient,
     subtract,
 )
-from nbflow.ops.arranging import concatenate, pad, repeat, roll, split, stack, tile
-from nbflow.ops.attending import attention
-from nbflow.ops.blocks import device, scope
-from nbflow.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from nbflow.ops.draws import dropout, random_normal, random_uniform
-from nbflow.ops.elementary import (
+from nbflow.ops.elementwise.clipping import clip
+from nbflow.ops.elementwise.elementary import (
     arccos,
     arcsin,
     arctan,
@@ -57,10 +73,7 @@ from nbflow.ops.elementary import (
     tan,
     tanh,
 )
-from nbflow.ops.grids import arange, diagonal, eye, linspace, trace, tril, triu
-from nbflow.ops.indexing import embedding, scatter, take, take_along_axis
-from nbflow.ops.limits import clip
-from nbflow.ops.logic import (
+from nbflow.ops.elementwise.logic import (
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -80,7 +93,10 @@ from nbflow.ops.logic import (
     not_equal,
     where,
 )
-from nbflow.ops.losses import (
+from nbflow.ops.elementwise.powers import power
+from nbflow.ops.neural.attention import attention
+from nbflow.ops.neural.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from nbflow.ops.neural.losses import (
     accuracy,
     categorical_cross_entropy,
     mean_squared_error,
@@ -88,30 +104,14 @@ from nbflow.ops.losses import (
     sigmoid_cross_entropy,
     softmax_cross_entropy,
 )
-from nbflow.ops.moments import layer_norm, norm, std, var
-from nbflow.ops.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d, upsample
-from nbflow.ops.powers import power
-from nbflow.ops.products import matmul
-from nbflow.ops.promotion import cast
-from nbflow.ops.record import one_call
-from nbflow.ops.reductions import all, any, argmax, argmin, max, mean, min, sum
-from nbflow.ops.running import cumprod, cumsum, prod
-from nbflow.ops.seeds import seed
-from nbflow.ops.softmaxes import log_softmax, logsumexp, softmax
-from nbflow.ops.sources import (
-    constant,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    placeholder,
-    variable,
-    zeros,
-    zeros_like,
-)
-from nbflow.ops.summations import dot, einsum, outer
-from nbflow.ops.tensor import Tensor, Variable
-from nbflow.ops.views import (
+from nbflow.ops.neural.normalisation import layer_norm, norm, std, var
+from nbflow.ops.neural.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d, upsample
+from nbflow.ops.neural.softmax import log_softmax, logsumexp, softmax
+from nbflow.ops.random import dropout, random_normal, random_uniform
+from nbflow.ops.shapes.indexing import embedding, scatter, take, take_along_axis
+from nbflow.ops.shapes.joining import concatenate, pad, repeat, roll, split, stack, tile
+from nbflow.ops.shapes.ranges import arange, diagonal, eye, linspace, trace, tril, triu
+from nbflow.ops.shapes.views import (
     broadcast_to,
     expand_dims,
     flatten,

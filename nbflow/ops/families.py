@@ -8,9 +8,9 @@ from typing import Any
 from nbflow.ir import origin
 from nbflow.ir.graph import Kind, Rule, Value
 from nbflow.ir.types import DType, Type
-from nbflow.ops.promotion import Domain, broadcast_together, common_shape, promote
-from nbflow.ops.record import TensorOp, like_first
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.promotion import Domain, broadcast_together, common_shape, promote
+from nbflow.ops.core.record import TensorOp, like_first
+from nbflow.ops.core.tensor import Tensor
 
 
 @dataclass(eq=False, repr=False)

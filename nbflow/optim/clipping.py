@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from nbflow import ops
-from nbflow.ir import trees
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.tensor import Tensor
 from nbflow.optim.settings import setting
+from nbflow.support import trees
 
 
 def global_norm(gradients: Any) -> Tensor:

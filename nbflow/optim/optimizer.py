@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from nbflow import ops
-from nbflow.ir import origin, trees
+from nbflow.ir import origin
 from nbflow.ir.errors import GraphError
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.traversal import ordered
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.optim.clipping import clip_by_global_norm
 from nbflow.optim.schedules import Schedule
 from nbflow.optim.settings import setting
+from nbflow.support import trees
 from nbflow.transforms.gradients import gradients_or_none
 
 Updates = dict[Variable, Tensor]

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbflow import ops
 from nbflow.ir.errors import GraphError
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.optim.optimizer import Optimizer, Updates
 from nbflow.optim.settings import setting
 

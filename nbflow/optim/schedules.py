@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from nbflow import ops
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.tensor import Tensor
 from nbflow.optim.settings import setting
 
 Schedule = Callable[[Tensor], Tensor]

@@ -18,8 +18,8 @@ from nbflow.compiler.tasks import Commit, HostCall, Task, Transfer, walk
 from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import name_of
 from nbflow.ir.origin import Origin
-from nbflow.runtime.executor import Job
-from nbflow.runtime.sizes import show_bytes, show_seconds
+from nbflow.runtime.execution.executor import Job
+from nbflow.support.units import show_bytes, show_seconds
 
 if TYPE_CHECKING:
     from nbflow.runtime.step import Feeds, Step

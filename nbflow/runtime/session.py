@@ -7,27 +7,28 @@ import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
-from nbflow.ir import origin, trees
+from nbflow.ir import origin
 from nbflow.ir.errors import DeviceError, FeedError, GraphError
 from nbflow.ir.graph import Value
-from nbflow.ir.recent import recall
 from nbflow.ir.types import DTYPES, INT64, Array, nearest_dtype
-from nbflow.ops.blocks import device_name
-from nbflow.ops.sources import variable as new_variable
-from nbflow.ops.tensor import Variable
-from nbflow.runtime import moving
-from nbflow.runtime.cache import Programs
-from nbflow.runtime.config import DeviceConfig
-from nbflow.runtime.devices import Device
-from nbflow.runtime.faults import Faults
-from nbflow.runtime.feeds import adopt, as_array, bind_sizes
-from nbflow.runtime.interrupts import uninterrupted
+from nbflow.ops.core.scopes import device_name
+from nbflow.ops.core.sources import variable as new_variable
+from nbflow.ops.core.tensor import Variable
+from nbflow.runtime.config.device_config import DeviceConfig
+from nbflow.runtime.execution.faults import Faults
+from nbflow.runtime.feeds.conversion import adopt, as_array, bind_sizes
+from nbflow.runtime.feeds.resident import Resident
+from nbflow.runtime.memory import migration as moving
+from nbflow.runtime.memory.devices import Device
+from nbflow.runtime.memory.eviction import Programs
+from nbflow.runtime.memory.variables import Home, State
 from nbflow.runtime.profile import Profile, trace
-from nbflow.runtime.resident import Resident
 from nbflow.runtime.setup import Setup
-from nbflow.runtime.state import Home, State
 from nbflow.runtime.step import Feeds, Step
-from nbflow.runtime.turns import Turns
+from nbflow.support import trees
+from nbflow.support.fair_lock import Turns
+from nbflow.support.interrupts import uninterrupted
+from nbflow.support.lru import recall
 
 _MOST_STEPS = 64
 """How many of the steps behind `run` are kept."""

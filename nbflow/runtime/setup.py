@@ -8,13 +8,13 @@ from nbflow.backends.reference import ReferenceBackend
 from nbflow.ir.errors import DeviceError
 from nbflow.ir.graph import Node
 from nbflow.ir.messages import warn
-from nbflow.runtime.config import DeviceConfig
-from nbflow.runtime.devices import Device
-from nbflow.runtime.executor import Executor
-from nbflow.runtime.machine import this_host
-from nbflow.runtime.resolution import Spec, resolve, thread_budget
-from nbflow.runtime.schedule import Schedule
-from nbflow.runtime.site import BACKENDS, read_site, site_files
+from nbflow.runtime.config.device_config import DeviceConfig
+from nbflow.runtime.config.host import this_host
+from nbflow.runtime.config.resolution import Spec, resolve, thread_budget
+from nbflow.runtime.config.site import BACKENDS, read_site, site_files
+from nbflow.runtime.execution.executor import Executor
+from nbflow.runtime.execution.schedule import Schedule
+from nbflow.runtime.memory.devices import Device
 
 
 class Setup:

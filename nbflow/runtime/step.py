@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 from nbflow.compiler.plan import Plan, make_plan
 from nbflow.compiler.step_graph import StepGraph, cut_out
-from nbflow.ir import dims, origin, trees
-from nbflow.ir.collector import collector_paused
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError, FeedError, GraphError, OutOfMemoryError, StaleGraphWarning
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.messages import explain, name_of, shape_error, warn
 from nbflow.ir.traversal import ordered
 from nbflow.ir.types import Array
-from nbflow.ops.promotion import cast
-from nbflow.ops.sources import as_tensor, placeholder_op
-from nbflow.ops.tensor import Tensor, Variable
-from nbflow.runtime.cache import needs_of
-from nbflow.runtime.executor import Job
-from nbflow.runtime.feeds import as_feed, bind_sizes, missing_feeds
-from nbflow.runtime.program import Program, Tracer
-from nbflow.runtime.resident import IN_PLACE_BYTES, Resident
-from nbflow.runtime.shortage import shortage, smaller_batch, tensors_on
-from nbflow.runtime.state import Home
+from nbflow.ops.core.promotion import cast
+from nbflow.ops.core.sources import as_tensor, placeholder_op
+from nbflow.ops.core.tensor import Tensor, Variable
+from nbflow.runtime.execution.executor import Job
+from nbflow.runtime.execution.program import Program, Tracer
+from nbflow.runtime.feeds.conversion import as_feed, bind_sizes, missing_feeds
+from nbflow.runtime.feeds.resident import IN_PLACE_BYTES, Resident
+from nbflow.runtime.memory.eviction import needs_of
+from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
+from nbflow.runtime.memory.variables import Home
+from nbflow.support import trees
+from nbflow.support.garbage import collector_paused
 
 if TYPE_CHECKING:
     from nbflow.runtime.session import Session

@@ -13,12 +13,12 @@ import distributed
 
 from nbflow.backends.cuda.cards import find_cards
 from nbflow.ir.errors import DeviceError
-from nbflow.runtime.config import DeviceConfig, whole_number
-from nbflow.runtime.machine import this_host
-from nbflow.runtime.resolution import thread_budget
-from nbflow.runtime.site import read_site, site_files
-from nbflow.runtime.sizes import MIB
-from nbflow.runtime.virtual_devices import VirtualDevices
+from nbflow.runtime.config.device_config import DeviceConfig, whole_number
+from nbflow.runtime.config.host import this_host
+from nbflow.runtime.config.resolution import thread_budget
+from nbflow.runtime.config.site import read_site, site_files
+from nbflow.runtime.config.virtual_devices import VirtualDevices
+from nbflow.support.units import MIB
 
 _MOST_WORKERS = 256
 _DEVICE_MEMORY = 0.8

@@ -15,15 +15,15 @@ import distributed
 
 from nbflow.ir.errors import DTypeError, GraphError
 from nbflow.ir.types import default_float
-from nbflow.runtime.config import whole_number
-from nbflow.runtime.interrupts import uninterrupted
+from nbflow.runtime.config.device_config import whole_number
+from nbflow.support.interrupts import uninterrupted
 from nbflow.sweeps.cluster import local_client, local_share
 from nbflow.sweeps.displays import Display, new_display
 from nbflow.sweeps.grid import expand
-from nbflow.sweeps.parcels import pack
 from nbflow.sweeps.result import SweepResult
-from nbflow.sweeps.shelf import Shelf
+from nbflow.sweeps.serialisation import pack
 from nbflow.sweeps.table import tally
+from nbflow.sweeps.trial_store import Shelf
 from nbflow.sweeps.trials import Trial
 from nbflow.sweeps.worker import Terms, run_trial
 

@@ -14,7 +14,7 @@ from nbflow.formats import checkpoint, checkpoint_file
 from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array
 from nbflow.runtime.session import Session
-from nbflow.train.history import History
+from nbflow.train.monitoring.history import History
 from nbflow.train.trainer import Trainer
 from nbflow.viz.markup import printable
 

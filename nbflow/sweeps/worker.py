@@ -18,13 +18,13 @@ import threadpoolctl
 
 from nbflow.ir.errors import DTypeError
 from nbflow.ir.types import default_float, set_default_float
-from nbflow.ops import seeds
+from nbflow.ops.core import seeds
 from nbflow.runtime.session import Session, set_default_session
 from nbflow.sweeps.cluster import Share, config_for
 from nbflow.sweeps.grid import plain
-from nbflow.sweeps.parcels import pack
+from nbflow.sweeps.serialisation import pack
 from nbflow.sweeps.trials import Trial, sketch
-from nbflow.train.events import Progress, Watcher, watching
+from nbflow.train.monitoring.events import Progress, Watcher, watching
 from nbflow.train.trainer import Trainer
 
 _REPORT_SECONDS = 0.5

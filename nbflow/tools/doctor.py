@@ -14,9 +14,9 @@ import numpy as np
 
 import nbflow as nf
 from nbflow.backends.cuda.cards import find_cards
-from nbflow.runtime.machine import this_host
-from nbflow.runtime.site import Cap, read_site, site_files
-from nbflow.runtime.sizes import show_bytes
+from nbflow.runtime.config.host import this_host
+from nbflow.runtime.config.site import Cap, read_site, site_files
+from nbflow.support.units import show_bytes
 from nbflow.viz.graph import layout
 
 _IN_CLONE = "in your clone of nbflow"

@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from nbflow.ir.errors import FeedError, GraphError
-from nbflow.runtime.feeds import missing_feeds
-from nbflow.train.course import Course, whole_number
-from nbflow.train.data import Batches, Table, as_columns, as_data, exhausted
+from nbflow.runtime.feeds.conversion import missing_feeds
+from nbflow.train.data.forms import Batches, Table, as_columns, as_data, exhausted
+from nbflow.train.fit_plan import Course, whole_number
 from nbflow.train.objective import Objective
-from nbflow.train.rig import Supplies
+from nbflow.train.step_cache import Supplies
 
 _HOOKS = ("on_step", "on_epoch", "on_end")
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from nbflow.formats.checkpoint import save
 from nbflow.ir.errors import GraphError
-from nbflow.train.course import whole_number
-from nbflow.train.history import History
+from nbflow.train.fit_plan import whole_number
+from nbflow.train.monitoring.history import History
 
 if TYPE_CHECKING:
     from nbflow.train.trainer import Trainer

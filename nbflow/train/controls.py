@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from nbflow.train.events import Status
+from nbflow.train.monitoring.events import Status
 
 
 class Controls:

@@ -14,16 +14,16 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from nbflow.ir.errors import NbflowError, NonFiniteError, OutOfMemoryError
-from nbflow.runtime.interrupts import uninterrupted
+from nbflow.support.interrupts import uninterrupted
 from nbflow.train.controls import Controls
-from nbflow.train.course import Course
-from nbflow.train.events import Status
-from nbflow.train.postmortem import Autopsy
-from nbflow.train.reporter import Reporter
-from nbflow.train.rig import Rig, Supplies
+from nbflow.train.data.sources import Batch, OnDevice
+from nbflow.train.fit_plan import Course
+from nbflow.train.monitoring.events import Status
+from nbflow.train.monitoring.postmortem import Autopsy
+from nbflow.train.monitoring.reporter import Reporter
+from nbflow.train.monitoring.statistics import next_due
 from nbflow.train.signals import PatientInterrupt
-from nbflow.train.sources import Batch, OnDevice
-from nbflow.train.statistics import next_due
+from nbflow.train.step_cache import Rig, Supplies
 
 if TYPE_CHECKING:
     from nbflow.train.trainer import Trainer

@@ -11,8 +11,8 @@ from nbflow.ir.graph import Value
 from nbflow.ir.messages import warn
 from nbflow.ir.traversal import ordered
 from nbflow.nn.module import by_path
-from nbflow.ops.sources import placeholder_op
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.sources import placeholder_op
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.optim.optimizer import Optimizer
 
 

@@ -17,13 +17,13 @@ from nbflow.ir.errors import DeviceError, GraphError
 from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.messages import lines_of
 from nbflow.ir.traversal import functions, inline, ordered, rebuild
-from nbflow.ops import modes
-from nbflow.ops.blocks import device_name
-from nbflow.ops.lookups import gather_op
-from nbflow.ops.slabs import concatenate_op, pad_op, slice_along, slice_op
-from nbflow.ops.sources import placeholder_op
-from nbflow.ops.tensor import Tensor
-from nbflow.ops.views import broadcast_op, reshape_op, transpose_op
+from nbflow.ops.core import modes
+from nbflow.ops.core.scopes import device_name
+from nbflow.ops.core.sources import placeholder_op
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.gather_scatter import gather_op
+from nbflow.ops.shapes.slicing import concatenate_op, pad_op, slice_along, slice_op
+from nbflow.ops.shapes.views import broadcast_op, reshape_op, transpose_op
 from nbflow.train.objective import Objective
 
 _UNKNOWN = (Kind.INPUT, Kind.FORMULA, Kind.SCATTER, Kind.HOST, Kind.WHILE)

@@ -10,9 +10,9 @@ from nbflow.ir.errors import GraphError
 from nbflow.optim.optimizer import Optimizer
 from nbflow.optim.settings import setting
 from nbflow.runtime.session import Session
-from nbflow.train.course import Course
-from nbflow.train.history import History
+from nbflow.train.fit_plan import Course
 from nbflow.train.loop import Loop
+from nbflow.train.monitoring.history import History
 from nbflow.train.signals import PatientInterrupt
 
 

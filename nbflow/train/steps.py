@@ -14,16 +14,16 @@ from nbflow.ir.errors import OutOfMemoryError
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.traversal import RewriteRule, rebuild, rewrite
 from nbflow.ir.types import INT64, Array
-from nbflow.ops import modes
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core import modes
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.step import Step
-from nbflow.train.data import Columns
-from nbflow.train.history import weighted_mean
-from nbflow.train.journal import Journal
+from nbflow.train.data.forms import Columns
+from nbflow.train.data.sources import Batch, Source
+from nbflow.train.monitoring.history import weighted_mean
+from nbflow.train.monitoring.probe import Probe
+from nbflow.train.monitoring.statistics import Statistics
 from nbflow.train.objective import Objective
-from nbflow.train.probe import Probe
-from nbflow.train.sources import Batch, Source
-from nbflow.train.statistics import Statistics
+from nbflow.train.step_log import Journal
 
 _EVALUATION_TICKS = 1 << 31
 """Keeps the random draws of an evaluation apart from those of training steps."""

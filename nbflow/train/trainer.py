@@ -7,22 +7,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbflow.formats.checkpoint import Saved, Snapshot
-from nbflow.ir import trees
 from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.optim.optimizer import Optimizer
-from nbflow.runtime.interrupts import uninterrupted
 from nbflow.runtime.session import Session, default_session
+from nbflow.support import trees
+from nbflow.support.interrupts import uninterrupted
 from nbflow.train import arguments
-from nbflow.train.course import Course, whole_number
-from nbflow.train.history import History
+from nbflow.train.fit_plan import Course, whole_number
 from nbflow.train.loop import Loop
+from nbflow.train.monitoring.history import History
 from nbflow.train.objective import Objective, checked_metrics
 from nbflow.train.parallel import checked_devices
 from nbflow.train.remote import RemoteControl
-from nbflow.train.rig import Rig, Supplies
 from nbflow.train.signals import PatientInterrupt
+from nbflow.train.step_cache import Rig, Supplies
 
 _NOTHING = Supplies(None, {}, None, ())
 _INFERENCE_BATCH = 256

@@ -6,15 +6,16 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from nbflow import ops
-from nbflow.ir import dims, origin, trees
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError, GraphError
 from nbflow.ir.graph import Function, Kind, Node, Value, next_serial
 from nbflow.ir.messages import explain, shape_error
 from nbflow.ir.traversal import OlderThan, ordered, rewrite
 from nbflow.ir.types import BOOL, DType
-from nbflow.ops import modes
-from nbflow.ops.sources import as_tensor, placeholder_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core import modes
+from nbflow.ops.core.sources import as_tensor, placeholder_op
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
 
 _TICK_STRIDE = 0x5851F42D4C957F2D
 """Odd, so that different ticks stay different; large, so that no loop runs into the next tick."""

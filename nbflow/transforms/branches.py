@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbflow.ir import trees
 from nbflow.ir.graph import Function, Kind, Value
 from nbflow.ir.messages import warn
 from nbflow.ir.traversal import interpret
 from nbflow.ir.types import Array, Type
-from nbflow.ops.record import TensorOp
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
 from nbflow.transforms import bodies
 from nbflow.transforms.gradients import backpropagate, or_zeros
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from nbflow.ir import trees
-from nbflow.ops.sources import as_tensor
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
 from nbflow.transforms import bodies
 
 _T = TypeVar("_T")

@@ -6,15 +6,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbflow.ir import origin, trees
+from nbflow.ir import origin
 from nbflow.ir.errors import GraphError
 from nbflow.ir.graph import Function, Kind, Value
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.traversal import inline, interpret, ordered
 from nbflow.ir.types import Type
-from nbflow.ops.record import TensorOp
-from nbflow.ops.sources import as_tensor
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
 from nbflow.transforms import bodies
 from nbflow.transforms.gradients import influenced_by, or_zeros
 

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from nbflow import ops
-from nbflow.ir import dims, origin, trees
-from nbflow.ir.collector import collector_paused
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError
 from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.messages import explain, shape_error
 from nbflow.ir.traversal import ordered
-from nbflow.ops.promotion import promote
-from nbflow.ops.sources import as_tensor
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.promotion import promote
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
+from nbflow.support.garbage import collector_paused
 
 CARRY_MASKS = (Kind.ELEMENTWISE, Kind.CHECK, Kind.VIEW, Kind.WINDOW)
 """The kinds of op through which the mask of a `where` is followed back."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from nbflow import ops
-from nbflow.ir import origin, trees
-from nbflow.ops.sources import as_tensor, iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ir import origin
+from nbflow.ops.core.sources import as_tensor, iota_op
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
 from nbflow.transforms import bodies
 from nbflow.transforms.gradients import backpropagate, grad, incoming, or_zeros, require_floats
 from nbflow.transforms.scans import scan

@@ -12,9 +12,9 @@ from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError, GraphError, ShapeError
 from nbflow.ir.graph import Kind
 from nbflow.ir.types import Array, DType, Type, as_dtype, default_float
-from nbflow.ops.record import TensorOp
-from nbflow.ops.sources import checked_shape
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import checked_shape
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import bodies
 
 

@@ -15,8 +15,8 @@ from nbflow import ops
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Function, Kind, Value
 from nbflow.ir.traversal import ordered
-from nbflow.ops.products import contract
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.algebra.products import contract
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import bodies
 from nbflow.transforms.gradients import backpropagate, influenced_by, or_zeros
 

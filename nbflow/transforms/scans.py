@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from nbflow.ir import dims, origin, trees
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import GraphError, ShapeError
 from nbflow.ir.graph import Function, Kind, Value
 from nbflow.ir.messages import shape_error
 from nbflow.ir.traversal import inline, interpret, ordered
 from nbflow.ir.types import Array, Type
-from nbflow.ops.record import TensorOp
-from nbflow.ops.sources import as_tensor, iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import as_tensor, iota_op
+from nbflow.ops.core.tensor import Tensor
+from nbflow.support import trees
 from nbflow.transforms import bodies
 from nbflow.transforms.carries import Carry
 from nbflow.transforms.gradients import CARRY_MASKS

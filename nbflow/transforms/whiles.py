@@ -11,8 +11,8 @@ from nbflow.ir.errors import GraphError
 from nbflow.ir.graph import Function, Kind, Value
 from nbflow.ir.traversal import interpret
 from nbflow.ir.types import INT64, Array, Type
-from nbflow.ops.record import TensorOp
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import bodies, branches
 from nbflow.transforms.carries import Carry
 from nbflow.transforms.scans import scan

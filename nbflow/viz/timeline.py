@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from nbflow.compiler.tasks import Transfer
 from nbflow.runtime.profile import Event, Profile, Row
-from nbflow.runtime.sizes import show_bytes, show_seconds
+from nbflow.support.units import show_bytes, show_seconds
 from nbflow.viz import markup, palette
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 860, 84, 16, 30

@@ -4,7 +4,7 @@ from nbflow.compiler.plan import Target, make_plan
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.compiler.tasks import Launch, walk
 from nbflow.ir.traversal import ordered
-from nbflow.ops.sources import placeholder_op
+from nbflow.ops.core.sources import placeholder_op
 
 
 def plan_of(*fetches, devices=("cpu:0",)):

@@ -6,9 +6,9 @@ import re
 import pytest
 
 import nbflow as nf
-from nbflow.notebook.panel_form import Form, Row
-from nbflow.runtime.machine import Host
-from nbflow.runtime.site import Site
+from nbflow.notebook.widgets.panel_form import Form, Row
+from nbflow.runtime.config.host import Host
+from nbflow.runtime.config.site import Site
 from tests.runtime.machines import MIB, cards, cpus, resolved, split
 
 pytest.importorskip("ipywidgets")

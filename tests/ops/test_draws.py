@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import nbflow as nf
-from nbflow.ops.draws import threefry
+from nbflow.ops.random import threefry
 
 
 def test_the_hash_gives_the_published_answers():

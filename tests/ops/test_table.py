@@ -107,7 +107,7 @@ def ops_under(values):
 
 
 def test_every_op_has_a_row():
-    from nbflow.ops import modes
+    from nbflow.ops.core import modes
 
     used = {modes.track, modes.require_finite}  # these act on a step; see tests/nn and tests/train
     for row in table.ROWS:

@@ -8,9 +8,9 @@ import numpy as np
 
 import nbflow as nf
 from nbflow.backends.cuda.cards import Card
-from nbflow.runtime.machine import Host
-from nbflow.runtime.resolution import resolve
-from nbflow.runtime.site import Site
+from nbflow.runtime.config.host import Host
+from nbflow.runtime.config.resolution import resolve
+from nbflow.runtime.config.site import Site
 
 MIB = 1 << 20
 

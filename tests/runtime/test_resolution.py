@@ -7,8 +7,8 @@ import pytest
 
 import nbflow as nf
 from nbflow import DeviceConfig, VirtualDevices
-from nbflow.runtime.machine import usable_cores, usable_memory
-from nbflow.runtime.site import read_site
+from nbflow.runtime.config.host import usable_cores, usable_memory
+from nbflow.runtime.config.site import read_site
 from tests.runtime.machines import MIB, cards, cpus, resolved
 
 ONE = VirtualDevices([1])

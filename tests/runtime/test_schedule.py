@@ -2,7 +2,7 @@
 
 import heapq
 
-from nbflow.runtime.schedule import Piece, Schedule
+from nbflow.runtime.execution.schedule import Piece, Schedule
 
 
 def starts(jobs, threads, priorities=None):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.train import sources
+from nbflow.train.data import sources
 from tests.train.models import ROWS, Model, arrays, assert_same_arrays, assert_same_run, plain_run
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.train.course import Course
+from nbflow.train.fit_plan import Course
 from tests.train.models import Model, assert_same_arrays
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.train import sources
+from nbflow.train.data import sources
 from tests.train.models import AtStep, Model, arrays, assert_same_run, interrupt, plain_run
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.train.events import Progress
-from nbflow.train.history import History
+from nbflow.train.monitoring.events import Progress
+from nbflow.train.monitoring.history import History
 from nbflow.viz.plots import charts
 from nbflow.viz.plots.chart_svg import charts_svg
 from nbflow.viz.plots.frames import Pacer, duration

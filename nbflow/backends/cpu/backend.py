@@ -19,8 +19,8 @@ from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.plan import Target
 from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, Repeat, Scatter, Task
-from nbflow.ir.recent import recall
 from nbflow.ir.types import Array, DType
+from nbflow.support.lru import recall
 
 _CHUNK_SLOTS = 12_000
 """The least work, about 2 us, that is worth handing to another thread."""

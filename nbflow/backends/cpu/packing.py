@@ -12,9 +12,9 @@ from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.cpu.tiling import CACHED_BYTES, lanes_for
 from nbflow.backends.host_memory import CACHE_LINE
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.kernel import Kernel, load, store
-from nbflow.compiler.loops import normalise, split_axis, step
-from nbflow.compiler.splitting import product_axes
+from nbflow.compiler.kernels.kernel import Kernel, load, store
+from nbflow.compiler.kernels.loops import normalise, split_axis, step
+from nbflow.compiler.kernels.splitting import product_axes
 from nbflow.compiler.tasks import Launch
 from nbflow.ir.index import Axis, Index, count, ravel
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, suffix, type_name
 from nbflow.backends.cpu.vector_math import EXPANSIONS
-from nbflow.compiler.kernel import in_order
+from nbflow.compiler.kernels.kernel import in_order
 from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import FLOAT32, DType
 

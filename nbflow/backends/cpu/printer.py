@@ -14,7 +14,7 @@ from nbflow.backends.cpu.accesses import Place, Point, index_value, require
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.primitives import compute, primitive
 from nbflow.backends.cpu.tiling import Tiling, tile_order
-from nbflow.compiler.kernel import Kernel, guard_of, in_order, neutral, offset_of
+from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
 from nbflow.ir.index import Axis
 from nbflow.ir.scalar import Scalar

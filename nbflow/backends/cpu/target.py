@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from nbflow.backends.cpu.packing import packed
 from nbflow.backends.cpu.processor import Processor
-from nbflow.compiler.kernel import Kernel
+from nbflow.compiler.kernels.kernel import Kernel
+from nbflow.compiler.kernels.splitting import split_reduction
 from nbflow.compiler.plan import Target
-from nbflow.compiler.splitting import split_reduction
 from nbflow.compiler.tasks import Launch, Task
 
 _LONGEST_FOLD = 2048

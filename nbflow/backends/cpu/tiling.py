@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.host_memory import CACHE_LINE
-from nbflow.compiler.kernel import Kernel, offset_of
-from nbflow.compiler.loops import step
-from nbflow.compiler.splitting import product_axes
+from nbflow.compiler.kernels.kernel import Kernel, offset_of
+from nbflow.compiler.kernels.loops import step
+from nbflow.compiler.kernels.splitting import product_axes
 from nbflow.ir.index import Axis, count
 from nbflow.ir.scalar import Scalar
 

@@ -12,12 +12,13 @@ import cupy
 import numpy as np
 from cuda.bindings import driver as cu
 
-from nbflow.backends.cuda import nvrtc, uploads
+from nbflow.backends.cuda import uploads
 from nbflow.backends.cuda.cards import Card
+from nbflow.backends.cuda.codegen import nvrtc
+from nbflow.backends.cuda.codegen.launches import Grid
+from nbflow.backends.cuda.codegen.routines import calls_for
 from nbflow.backends.cuda.driver import Context, Library, checked, owned_by
 from nbflow.backends.cuda.graphs import Recorder
-from nbflow.backends.cuda.launches import Grid
-from nbflow.backends.cuda.routines import calls_for
 from nbflow.backends.cuda.schedule import all_grids, schedule
 from nbflow.backends.cuda.target import BlasCall, CudaTarget, Loop
 from nbflow.backends.protocol import DeviceArray, Segment

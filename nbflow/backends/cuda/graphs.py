@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver as cu
 
-from nbflow.backends.cuda.c_text import THREADS
+from nbflow.backends.cuda.codegen.c_text import THREADS
+from nbflow.backends.cuda.codegen.launches import Grid
 from nbflow.backends.cuda.driver import Context, checked
-from nbflow.backends.cuda.launches import Grid
 from nbflow.backends.cuda.schedule import Stage
 from nbflow.backends.cuda.target import BlasCall, Loop
 from nbflow.compiler.buffers import Buffer

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nbflow.backends.cuda import routines
+from nbflow.backends.cuda.codegen import routines
+from nbflow.backends.cuda.codegen.launches import Grid, side_by_side
 from nbflow.backends.cuda.hazards import dependencies, direct
-from nbflow.backends.cuda.launches import Grid, side_by_side
 from nbflow.backends.cuda.target import BlasCall, Loop
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.tasks import Branch, Repeat, Task

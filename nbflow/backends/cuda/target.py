@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbflow.backends.cuda.rows import fold_parts
-from nbflow.backends.cuda.tiling import Factor, as_matrices, product_parts
+from nbflow.backends.cuda.codegen.rows import fold_parts
+from nbflow.backends.cuda.codegen.tiling import Factor, as_matrices, product_parts
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.kernel import Kernel, load, store
-from nbflow.compiler.loops import normalise
+from nbflow.compiler.kernels.kernel import Kernel, load, store
+from nbflow.compiler.kernels.loops import normalise
+from nbflow.compiler.kernels.splitting import as_gemm, split_reduction
 from nbflow.compiler.plan import Target
-from nbflow.compiler.splitting import as_gemm, split_reduction
 from nbflow.compiler.tasks import Gemm, Launch, Repeat, Task
 from nbflow.ir.index import Index, count, ravel
 from nbflow.ir.types import FLOAT32, INT64, UINT8

@@ -8,22 +8,22 @@ from functools import partial
 
 from nbflow.ir.errors import GraphError
 from nbflow.ir.graph import Value
-from nbflow.runtime.feeds import missing_feeds
+from nbflow.runtime.feeds.conversion import missing_feeds
 from nbflow.runtime.session import Session
 from nbflow.runtime.step import Feeds
 from nbflow.viz import markup, palette
 from nbflow.viz.backprop.frames import frame
 from nbflow.viz.backprop.story import Step, Story
-from nbflow.viz.graph.annotations import write_numbers
-from nbflow.viz.graph.arranging import arrange
 from nbflow.viz.graph.diagram import Diagram
 from nbflow.viz.graph.drawing import tensors_in
-from nbflow.viz.graph.folding import fold
-from nbflow.viz.graph.names import Names
-from nbflow.viz.graph.outline import Block, Item
+from nbflow.viz.graph.outline.arranging import arrange
+from nbflow.viz.graph.outline.folding import fold
+from nbflow.viz.graph.outline.names import Names
+from nbflow.viz.graph.outline.outline import Block, Item
+from nbflow.viz.graph.outline.reading import read_graph
+from nbflow.viz.graph.overlays.annotations import write_numbers
+from nbflow.viz.graph.overlays.probing import Probe, loss_among
 from nbflow.viz.graph.picture import Picture
-from nbflow.viz.graph.probing import Probe, loss_among
-from nbflow.viz.graph.reading import read_graph
 
 _MOST_UNFOLDED = 60
 """A graph with more items than this is folded, and a folded block is one step."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from nbflow.viz.graph.outline import Item
+from nbflow.viz.graph.outline.outline import Item
 
 RULES: dict[str, tuple[str, ...]] = {
     # op: (its value, the share of each operand)

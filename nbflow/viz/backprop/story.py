@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 from nbflow.ir import dims, origin
 from nbflow.ir.graph import Value
 from nbflow.ir.types import Array
-from nbflow.ops.sources import uniform_value
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import uniform_value
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms.gradients import backpropagate
 from nbflow.viz.backprop.rules import filled, rules_of
 from nbflow.viz.graph.diagram import Box, Diagram
-from nbflow.viz.graph.outline import Item
-from nbflow.viz.graph.probing import Probe, gradients
+from nbflow.viz.graph.outline.outline import Item
+from nbflow.viz.graph.overlays.probing import Probe, gradients
 from nbflow.viz.graph.wording import MOST_LISTED, number, summary
 
 

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from nbflow.ir import dims
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import counted
-from nbflow.viz.graph.folding import Folding
-from nbflow.viz.graph.outline import Block, Flow, Item, Link, Role, ancestors
+from nbflow.viz.graph.outline.folding import Folding
+from nbflow.viz.graph.outline.outline import Block, Flow, Item, Link, Role, ancestors
 
 Tone = Literal["detail", "value", "gradient", "cost"]
 

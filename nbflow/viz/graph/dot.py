@@ -11,7 +11,7 @@ from nbflow.ir.errors import GraphError
 from nbflow.viz import palette
 from nbflow.viz.graph.diagram import Arrow, Box, Diagram, Frame, Tone
 from nbflow.viz.graph.layout import DRAW_LESS
-from nbflow.viz.graph.outline import Flow, Role
+from nbflow.viz.graph.outline.outline import Flow, Role
 from nbflow.viz.markup import printable
 
 _LONGEST_LABEL = 60

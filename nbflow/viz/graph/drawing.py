@@ -6,27 +6,27 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from nbflow.ir import trees
-from nbflow.ir.collector import collector_paused
 from nbflow.ir.errors import DTypeError, GraphError, NonFiniteError, StaleGraphWarning
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import warn
-from nbflow.ops.sources import as_tensor
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.session import Session
 from nbflow.runtime.step import Feeds
-from nbflow.viz.graph.annotations import show_numbers
-from nbflow.viz.graph.arranging import arrange
-from nbflow.viz.graph.costs import graph_overlay, plan_overlay
-from nbflow.viz.graph.folding import fold
-from nbflow.viz.graph.kernels import PlanOutline
-from nbflow.viz.graph.marking import postmortem_picture
-from nbflow.viz.graph.names import Names
-from nbflow.viz.graph.outline import Block
+from nbflow.support import trees
+from nbflow.support.garbage import collector_paused
+from nbflow.viz.graph.outline.arranging import arrange
+from nbflow.viz.graph.outline.folding import fold
+from nbflow.viz.graph.outline.kernels import PlanOutline
+from nbflow.viz.graph.outline.names import Names
+from nbflow.viz.graph.outline.outline import Block
+from nbflow.viz.graph.outline.reading import read_graph
+from nbflow.viz.graph.overlays.annotations import show_numbers
+from nbflow.viz.graph.overlays.costs import graph_overlay, plan_overlay
+from nbflow.viz.graph.overlays.marking import postmortem_picture
+from nbflow.viz.graph.overlays.placement import place_items, show_devices
+from nbflow.viz.graph.overlays.probing import Probe, checked_feeds, loss_among
 from nbflow.viz.graph.picture import Annotation, Picture
-from nbflow.viz.graph.placement import place_items, show_devices
-from nbflow.viz.graph.probing import Probe, checked_feeds, loss_among
-from nbflow.viz.graph.reading import read_graph
 
 
 def draw(

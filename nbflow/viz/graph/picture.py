@@ -16,8 +16,8 @@ from nbflow.viz import markup
 from nbflow.viz.graph import layout
 from nbflow.viz.graph.diagram import Diagram, title_of
 from nbflow.viz.graph.dot import to_dot
-from nbflow.viz.graph.folding import MOST_BOXES, Folding
-from nbflow.viz.graph.outline import Block, ancestors
+from nbflow.viz.graph.outline.folding import MOST_BOXES, Folding
+from nbflow.viz.graph.outline.outline import Block, ancestors
 
 Annotation = Callable[[Diagram], None]
 

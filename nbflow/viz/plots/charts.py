@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbflow.ir.types import Array
-from nbflow.train.history import History
+from nbflow.train.monitoring.history import History
 from nbflow.viz import palette
 
 _SQUASHED = 30

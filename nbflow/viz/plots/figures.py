@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nbflow.ir.errors import DTypeError, GraphError
-from nbflow.train.history import History
-from nbflow.train.statistics import Histogram, Statistics
+from nbflow.train.monitoring.history import History
+from nbflow.train.monitoring.statistics import Histogram, Statistics
 from nbflow.viz import palette
 from nbflow.viz.markup import printable
 from nbflow.viz.plots import charts

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbflow.ir.errors import NonFiniteError
-from nbflow.train.events import Progress, Watcher
-from nbflow.train.history import History
+from nbflow.train.monitoring.events import Progress, Watcher
+from nbflow.train.monitoring.history import History
 from nbflow.viz import palette
 from nbflow.viz.plots import charts
 from nbflow.viz.plots.frames import Bundle, Pacer, Screen, duration, frame, remark

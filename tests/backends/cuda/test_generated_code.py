@@ -41,7 +41,7 @@ def grids_of(tasks, addresses):
 
 def compiles(grids, architecture):
     pytest.importorskip("cuda.bindings")
-    from nbflow.backends.cuda import nvrtc
+    from nbflow.backends.cuda.codegen import nvrtc
 
     modules = nvrtc.build(grids, architecture)
     assert all(module.cubin.startswith(b"\x7fELF") for module in modules)

@@ -10,8 +10,8 @@ from nbflow.formats.onnx.exporting.natives import native, native_op
 from nbflow.formats.onnx.protocol import ELEMENT_TYPES
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import BOOL, FLOAT32, Type
-from nbflow.ops.promotion import broadcast_shape
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.promotion import broadcast_shape
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import scan
 
 

@@ -19,8 +19,8 @@ from nbflow.ir.graph import Value
 from nbflow.ir.messages import name_of
 from nbflow.ir.traversal import ordered
 from nbflow.nn.module import by_path
-from nbflow.ops.sources import placeholder_op
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.sources import placeholder_op
+from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.session import Session, default_session
 
 OPSET, _IR_VERSION = 20, 10

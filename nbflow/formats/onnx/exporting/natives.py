@@ -8,8 +8,8 @@ from typing import Any
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Kind
 from nbflow.ir.types import INT64, Type
-from nbflow.ops.record import TensorOp
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.tensor import Tensor
 
 native_op = TensorOp(
     "native", Kind.COMPOSITE, infer=lambda *xs, op_type, result, attributes: result

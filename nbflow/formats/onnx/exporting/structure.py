@@ -10,10 +10,10 @@ from nbflow.formats.onnx.exporting.natives import integers, native
 from nbflow.ir.dims import Shape
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import FLOAT32, INT32, INT64, Type
-from nbflow.ops.draws import LEVELS
-from nbflow.ops.products import Subscripts
-from nbflow.ops.slabs import pad_op, replaced
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.algebra.products import Subscripts
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.random import LEVELS
+from nbflow.ops.shapes.slicing import pad_op, replaced
 from nbflow.transforms import scan
 
 Ints = tuple[int, ...]

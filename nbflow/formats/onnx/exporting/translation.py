@@ -17,8 +17,8 @@ from nbflow.formats.onnx.protocol import UnsupportedError
 from nbflow.ir.graph import Kind, Node, Value, next_serial
 from nbflow.ir.traversal import OlderThan, functions, ordered, rebuild, rewrite
 from nbflow.ir.types import BOOL, INT32, UINT8
-from nbflow.ops import modes
-from nbflow.ops.sources import constant_op, literal_op, placeholder_op, variable_op
+from nbflow.ops.core import modes
+from nbflow.ops.core.sources import constant_op, literal_op, placeholder_op, variable_op
 from nbflow.transforms.pruning import prune
 
 RULES = elementwise.RULES | structure.RULES | windows.RULES

@@ -12,12 +12,12 @@ from nbflow.formats.onnx.exporting.natives import native
 from nbflow.ir.dims import Dim, Shape
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import FLOAT32
-from nbflow.ops.lookups import gather_op
-from nbflow.ops.products import contract
-from nbflow.ops.slabs import replaced
-from nbflow.ops.sources import iota_op
-from nbflow.ops.tensor import Tensor
-from nbflow.ops.windows import Slide, bordered, overlapped
+from nbflow.ops.algebra.products import contract
+from nbflow.ops.core.sources import iota_op
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.neural.windows import Slide, bordered, overlapped
+from nbflow.ops.shapes.gather_scatter import gather_op
+from nbflow.ops.shapes.slicing import replaced
 
 Slides = tuple[Slide, ...]
 

@@ -15,7 +15,7 @@ from nbflow.formats.onnx.importing.walk import Walk, importing
 from nbflow.formats.onnx.protocol import UnsupportedError, dtype_of
 from nbflow.ir import dims, origin
 from nbflow.ir.traversal import ordered
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.tensor import Tensor, Variable
 
 
 @dataclass(frozen=True, eq=False, repr=False)

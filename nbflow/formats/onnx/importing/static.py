@@ -24,7 +24,7 @@ from nbflow.ir.errors import ShapeError
 from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.traversal import evaluate, functions, ordered
 from nbflow.ir.types import Array
-from nbflow.ops.sources import size_op, variable_op
+from nbflow.ops.core.sources import size_op, variable_op
 
 _FINEST_FRACTION = 1024
 """A float that needs a larger denominator is rounded, so sizes times it are not exact."""

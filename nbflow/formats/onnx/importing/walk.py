@@ -22,7 +22,7 @@ from nbflow.formats.onnx.protocol import UnsupportedError
 from nbflow.ir import origin
 from nbflow.ir.errors import FormatError, NbflowError
 from nbflow.ir.graph import next_serial
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.tensor import Tensor
 
 Values = MutableMapping[str, Tensor]
 

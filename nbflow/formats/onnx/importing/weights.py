@@ -12,7 +12,7 @@ from nbflow import ops
 from nbflow.formats.onnx.protocol import TRAINABLE, dtype_of
 from nbflow.ir.errors import FormatError
 from nbflow.ir.types import Array
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.tensor import Tensor
 
 _TORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 

@@ -11,8 +11,8 @@ from nbflow.formats.onnx.protocol import UnsupportedError
 from nbflow.ir import dims
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import BOOL, INT64
-from nbflow.ops.sources import iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import iota_op
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import cond, scan, while_loop
 
 Body = Callable[..., list[Tensor]]

@@ -11,8 +11,8 @@ from nbflow import ops
 from nbflow.formats.onnx.importing.converters.choices import chosen
 from nbflow.formats.onnx.protocol import dtype_of
 from nbflow.ir.graph import Rule
-from nbflow.ops.sources import uniform_value
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import uniform_value
+from nbflow.ops.core.tensor import Tensor
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:

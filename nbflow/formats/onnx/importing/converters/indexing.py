@@ -8,10 +8,10 @@ from nbflow import ops
 from nbflow.formats.onnx.importing.converters.choices import chosen
 from nbflow.ir import dims
 from nbflow.ir.graph import Rule
-from nbflow.ops.axes import one_axis
-from nbflow.ops.lookups import gather_op, in_range, scatter_op
-from nbflow.ops.sources import iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.axes import one_axis
+from nbflow.ops.core.sources import iota_op
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.gather_scatter import gather_op, in_range, scatter_op
 
 
 def positions(shape: dims.Shape, axis: int) -> Tensor:

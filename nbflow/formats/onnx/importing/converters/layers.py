@@ -6,9 +6,9 @@ from typing import Any
 
 from nbflow import ops
 from nbflow.ir.graph import Rule
-from nbflow.ops.axes import one_axis
-from nbflow.ops.slabs import slice_along
-from nbflow.ops.tensor import Tensor, Variable
+from nbflow.ops.core.axes import one_axis
+from nbflow.ops.core.tensor import Tensor, Variable
+from nbflow.ops.shapes.slicing import slice_along
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

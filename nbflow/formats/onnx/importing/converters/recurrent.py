@@ -10,8 +10,8 @@ from nbflow import ops
 from nbflow.formats.onnx.importing.converters import elementwise
 from nbflow.formats.onnx.importing.converters.choices import chosen
 from nbflow.ir.graph import Rule
-from nbflow.ops.sources import iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import iota_op
+from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import scan
 
 State = tuple[Tensor, ...]

@@ -11,9 +11,9 @@ from nbflow.formats.onnx.importing.converters.indexing import positions
 from nbflow.formats.onnx.importing.static import listed, single
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import DType
-from nbflow.ops.axes import one_axis
-from nbflow.ops.slabs import slice_along
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.axes import one_axis
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.slicing import slice_along
 from nbflow.transforms import scan
 
 

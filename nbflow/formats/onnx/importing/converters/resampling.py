@@ -13,8 +13,8 @@ from nbflow.formats.onnx.protocol import UnsupportedError
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import FLOAT64, INT64
-from nbflow.ops.sources import iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import iota_op
+from nbflow.ops.core.tensor import Tensor
 
 
 class _Axis(NamedTuple):

@@ -11,11 +11,11 @@ from nbflow.ir import dims
 from nbflow.ir.dims import Dim
 from nbflow.ir.errors import FormatError
 from nbflow.ir.graph import Rule
-from nbflow.ops.axes import one_axis
-from nbflow.ops.promotion import broadcast_together
-from nbflow.ops.slabs import slice_along
-from nbflow.ops.sources import iota_op, uniform_value
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.axes import one_axis
+from nbflow.ops.core.promotion import broadcast_together
+from nbflow.ops.core.sources import iota_op, uniform_value
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.slicing import slice_along
 
 _NO_LIMIT = 2**31 - 1
 """Exporters write "to the end" as the largest int32 or int64."""

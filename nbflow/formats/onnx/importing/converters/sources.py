@@ -12,8 +12,8 @@ from nbflow.formats.onnx.protocol import dtype_of
 from nbflow.ir import dims
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import FLOAT32, INT64, Array, DType
-from nbflow.ops.sources import iota_op
-from nbflow.ops.tensor import Tensor
+from nbflow.ops.core.sources import iota_op
+from nbflow.ops.core.tensor import Tensor
 
 
 def _constant(

@@ -13,10 +13,10 @@ from nbflow.formats.onnx.importing.converters.layers import per_channel
 from nbflow.formats.onnx.protocol import UnsupportedError
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Rule
-from nbflow.ops.convolution import conv_op, conv_transpose_op
-from nbflow.ops.pooling import avg_pool_op, max_pool_op
-from nbflow.ops.tensor import Tensor
-from nbflow.ops.windows import Slide, bordered, slides, windows
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.neural.convolution import conv_op, conv_transpose_op
+from nbflow.ops.neural.pooling import avg_pool_op, max_pool_op
+from nbflow.ops.neural.windows import Slide, bordered, slides, windows
 
 Ints = Sequence[int]
 Slides = tuple[Slide, ...]

@@ -1,0 +1,95 @@
+"""From launches to machine code. This needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from nbflow.backends import code_cache
+from nbflow.backends.cuda.codegen.launches import Grid
+from nbflow.ir.errors import DeviceError
+
+_MODULE_CHARACTERS = 12_000
+"""Each module costs time of its own, but a plan with more source than this gains from threads."""
+
+_MOST_THREADS = 8
+
+
+class Module(NamedTuple):
+    """Machine code, and the entry points in it."""
+
+    cubin: bytes
+    names: list[str]
+
+
+def build(grids: Iterable[Grid], architecture: int) -> list[Module]:
+    """Compile for a compute capability such as 90, or take the code from the disk cache."""
+    unique = list({grid.name: grid for grid in grids}.values())
+    modules = min(len(unique), 1 + len(_generated(unique)) // _MODULE_CHARACTERS)
+    shares = [unique[first::modules] for first in range(modules)]
+
+    def one(share: list[Grid]) -> Module:
+        return Module(_cubin(source_of(share), architecture), [grid.name for grid in share])
+
+    with ThreadPoolExecutor(_MOST_THREADS, "nbflow-nvrtc") as threads:
+        return list(threads.map(one, shares))
+
+
+def source_of(grids: list[Grid]) -> str:
+    """A whole module."""
+    return _prelude() + _generated(grids)
+
+
+def _generated(grids: list[Grid]) -> str:
+    routines = dict.fromkeys(routine.source for grid in grids for routine in grid.routines)
+    return "\n".join([*routines, *dict.fromkeys(grid.source for grid in grids)])
+
+
+@functools.cache
+def _prelude() -> str:
+    folder = resources.files(__package__)
+    return "".join(folder.joinpath(n).read_text("utf-8") for n in ("prelude.cuh", "product.cuh"))
+
+
+def _cubin(source: str, architecture: int) -> bytes:
+    version = _checked(nvrtc.nvrtcVersion())
+    # Only `fma` may round a product and a sum once, as on the other back ends.
+    options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false"]
+    if version >= [12, 9]:
+        options.append("--no-cache")  # it would keep a second copy of everything
+    description = f"nvrtc {version} {options}\n{source}"
+    return code_cache.cached(description, lambda: _compile(source, options))
+
+
+def _compile(source: str, options: list[str]) -> bytes:
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"plan.cu", 0, [], []))
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if failed:
+            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise DeviceError(
+                f"NVRTC cannot compile this step with {' '.join(options)}:\n"
+                f"{log.decode(errors='replace').rstrip(chr(0))}\n"
+                "If it does not know this card, install nbflow's extra for another CUDA version."
+            )
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, size: Any, contents: Any) -> bytes:
+    data = bytes(*_checked(size(program)))
+    _checked(contents(program, data))
+    return data
+
+
+def _checked(returned: tuple[Any, ...]) -> list[Any]:
+    error, *results = returned
+    if error:
+        raise DeviceError(f"NVRTC failed with {error.name}.")
+    return results

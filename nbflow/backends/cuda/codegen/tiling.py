@@ -1,0 +1,154 @@
+"""Seeing a product kernel as matrices, and choosing its tile. `product.cuh` uses the result.
+
+Any group of axes can stand for the rows, the columns or k. So a convolution is a product whose
+rows are positions in the image, and whose k runs over the window and the channels.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nbflow.backends.cuda.codegen.c_text import THREADS, ceil_div, power_of_two
+from nbflow.compiler.kernels.kernel import Kernel
+from nbflow.compiler.kernels.loops import step
+from nbflow.compiler.kernels.splitting import product_axes
+from nbflow.ir.index import Axis, count
+from nbflow.ir.scalar import Scalar
+
+_SIZES = (16, 32, 64, 128)
+_STAGE_BYTES = 16 * 1024
+_PACK = 4
+
+# In cycles.
+_LOAD_LATENCY = 700
+_EXTRA_LAUNCH = 4000
+
+
+class Factor(NamedTuple):
+    """One side of a product, with the outer axes along which only it varies."""
+
+    value: Scalar
+    axes: list[Axis]
+    along_k: bool
+    """Whether neighbours in memory are neighbours in k."""
+    stride: int
+    """How far apart in memory those neighbours are."""
+    width: int
+    """How many of them can be loaded at once."""
+
+
+class Matrices(NamedTuple):
+    """For each position on `batch`, `a` gives the rows of the result and `b` its columns."""
+
+    batch: list[Axis]
+    a: Factor
+    b: Factor
+    k: int
+
+
+class Tile(NamedTuple):
+    """A block computes `rows` by `columns` results, and takes k in steps of `depth`."""
+
+    rows: int
+    columns: int
+    depth: int = 0
+
+    @property
+    def own(self) -> tuple[int, int]:
+        """The rows and columns of one thread."""
+        large = self.rows * self.columns > 16 * THREADS
+        return (8 if large else 4), 4
+
+    @property
+    def slices(self) -> int:
+        return THREADS * self.own[0] * self.own[1] // (self.rows * self.columns)
+
+    def grid(self, matrices: Matrices) -> tuple[int, int, int]:
+        """How many tiles there are along the batch, the rows and the columns."""
+        batch, a, b, _ = matrices
+        down, across = ceil_div(count(a.axes), self.rows), ceil_div(count(b.axes), self.columns)
+        return count(batch), down, across
+
+    def shared_bytes(self, matrices: Matrices) -> int:
+        panels = sum(
+            size * self.depth + 4 * (size if factor.along_k else self.depth)
+            for size, factor in ((self.rows, matrices.a), (self.columns, matrices.b))
+        )
+        sums = self.slices * self.rows * (self.columns + 4)
+        return max(2 * panels, sums) * matrices.a.value.dtype.itemsize
+
+
+def as_matrices(kernel: Kernel) -> Matrices | None:
+    """The kernel's product, unless it has none, or one that is too thin to gain from tiles."""
+    product = kernel.product
+    if product is None or product.dtype.kind != "f" or kernel.width < 8:
+        return None
+    _, rows, columns = product_axes(kernel, *product.args)
+    if min(count(rows), count(columns)) < 8:
+        return None
+    batch = [axis for axis in kernel.outer if axis not in rows + columns]
+    a, b = _factor(kernel, product.args[0], rows), _factor(kernel, product.args[1], columns)
+    if kernel.outer[-1] in rows:  # neighbouring threads store neighbouring columns
+        a, b = b, a
+    return Matrices(batch, a, b, kernel.width)
+
+
+def choose_tile(matrices: Matrices, multiprocessors: int) -> Tile:
+    """The candidate with the lowest estimated cost."""
+    return min(_candidates(matrices), key=lambda tile: _cycles(matrices, tile, multiprocessors))
+
+
+def product_parts(matrices: Matrices, multiprocessors: int) -> int:
+    """Into how many stretches to split k, when there are too few results to fill the card."""
+
+    def cycles(parts: int) -> float:
+        split = matrices._replace(batch=[Axis(-1, parts), *matrices.batch], k=matrices.k // parts)
+        results = count(split.batch + split.a.axes + split.b.axes)
+        joining = _EXTRA_LAUNCH + results / multiprocessors / 4 if parts > 1 else 0
+        return _cycles(split, choose_tile(split, multiprocessors), multiprocessors) + joining
+
+    return min((2**n for n in range(10) if n == 0 or matrices.k >> n >= 128), key=cycles)
+
+
+def _factor(kernel: Kernel, value: Scalar, axes: list[Axis]) -> Factor:
+    if value.op != "load":
+        return Factor(value, axes, False, 0, 1)
+    address = value.payload.address
+    nearest = min(axes, key=lambda axis: step(address, axis))
+    along_k = step(address, kernel.inner[-1]) <= step(address, nearest)
+    if not along_k:
+        axes = [*(axis for axis in axes if axis != nearest), nearest]
+    axis = kernel.inner[-1] if along_k else nearest
+    jumps = [address.offset, axis.size, *(n for term, n in address.terms.items() if term != axis)]
+    packed = address.stride(axis) == 1 and not value.args and not any(n % _PACK for n in jumps)
+    return Factor(value, axes, along_k, step(address, axis), _PACK if packed else 1)
+
+
+def _candidates(matrices: Matrices) -> Iterator[Tile]:
+    itemsize = matrices.a.value.dtype.itemsize
+    for rows, columns in itertools.product(_SIZES, _SIZES):
+        tile = Tile(rows, columns)
+        if rows * columns * itemsize <= 2 * _STAGE_BYTES and max(rows, columns) <= 4 * min(
+            tile[:2]
+        ):
+            deepest = power_of_two(_STAGE_BYTES // itemsize // (rows + columns) + 1) // 2
+            depth = max(4 * tile.slices, min(deepest, power_of_two(matrices.k)))
+            if tile._replace(depth=depth).shared_bytes(matrices) <= 48 * 1024:
+                yield tile._replace(depth=depth)
+
+
+def _cycles(matrices: Matrices, tile: Tile, multiprocessors: int) -> float:
+    """Roughly, how long the busiest multiprocessor takes."""
+    batch, down, across = tile.grid(matrices)
+    blocks = ceil_div(batch * down * across, multiprocessors)
+    multiply_adds_a_cycle = 90 if tile.own[0] == 8 else 75
+    arithmetic = tile.rows * tile.columns * tile.depth / multiply_adds_a_cycle
+    loads = sum(
+        size * tile.depth / (24 if factor.width > 1 else 12)
+        for size, factor in ((tile.rows, matrices.a), (tile.columns, matrices.b))
+    )
+    one_step = max(_LOAD_LATENCY + loads, blocks * (arithmetic + loads))
+    finishing = 200 + tile.rows * tile.columns / 4
+    return ceil_div(matrices.k, tile.depth) * one_step + blocks * finishing

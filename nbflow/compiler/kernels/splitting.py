@@ -1,0 +1,135 @@
+"""Taking one launch apart into several tasks. Back ends choose when, in `Target.refine`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.kernels.kernel import Kernel, load, store
+from nbflow.compiler.kernels.loops import normalise
+from nbflow.compiler.tasks import Gemm, Launch, Matrix, Task
+from nbflow.ir.index import Axis, Index, count, ravel
+from nbflow.ir.scalar import Scalar
+
+
+def split_reduction(launch: Launch, parts: int) -> list[Launch]:
+    """Fold about `parts` stretches of the inner loop apart, and then fold their results.
+
+    That gives more threads work, keeps operands in cache and rounds less, in an order that is
+    still fixed. A kernel that runs its inner loop more than once is returned whole.
+    """
+    kernel = launch.kernel
+    if parts < 2 or len(kernel.phases) != 2 or not kernel.reductions:
+        return [launch]
+    whole: list[Axis] = []
+    axis, *rest = kernel.inner
+    while rest and count([*whole, axis]) * 2 <= parts:
+        whole.append(axis)
+        axis, *rest = rest
+    length = _stretch(axis.size, parts // count(whole))
+    full, left_over = divmod(axis.size, length)
+    shape = (full + bool(left_over), *(a.size for a in (*whole, *kernel.outer)))
+    partials = {fold: _scratch(launch, shape, fold) for fold in kernel.reductions}
+    looped = [code for code in kernel.phases[0].loop if code.op == "store"]
+    number = max(a.number for a in kernel.outer + kernel.inner) + 1
+
+    def stretches(first: int, how_many: int, size: int) -> Kernel:
+        slow, fast = Axis(number, how_many), Axis(number + 1, size)
+        moved = kernel.reindexed({axis: (Index.of(slow) + first) * length + Index.of(fast)})
+        at = ravel([Index.of(slow) + first, *map(Index.of, (*whole, *kernel.outer))], shape)
+        stores = [store(buffer, at, moved[fold]) for fold, buffer in partials.items()]
+        stores += [moved[code] for code in looped]
+        return Kernel.of(_real([slow, *whole, *kernel.outer]), _real([fast, *rest]), stores)
+
+    part = Axis(number, shape[0] * count(whole))
+    at = _flat([part, *kernel.outer])
+    totals = {
+        fold: Scalar("reduce", fold.dtype, (load(buffer, at),), fold.payload.replace("dot", "add"))
+        for fold, buffer in partials.items()
+    }
+    new = kernel.replacing(totals)
+    final = [new[code] for code in kernel.stores if code not in looped]
+    kernels = [stretches(0, full, length), *[stretches(full, 1, left_over)] * bool(left_over)]
+    kernels.append(Kernel.of(kernel.outer, _real([part]), final))
+    return [dataclasses.replace(launch, kernel=normalise(each)) for each in kernels]
+
+
+def as_gemm(launch: Launch) -> list[Task] | None:
+    """A product as a BLAS call and then its epilogue, if its operands are plain matrices."""
+    kernel, product = launch.kernel, launch.kernel.product
+    if product is None or product.dtype.kind != "f":
+        return None
+    if any(factor.op != "load" or factor.args for factor in product.args):
+        return None
+    for first, second in (product.args, product.args[::-1]):
+        batch, rows, columns = product_axes(kernel, first, second)
+        if len(batch + rows + columns) != len(kernel.outer) or kernel.outer[-1:] == tuple(
+            rows[-1:]
+        ):
+            continue
+        a = _matrix(first, batch, rows, list(kernel.inner))
+        b = _matrix(second, batch, list(kernel.inner), columns)
+        if a is None or b is None:
+            return None
+        sizes = count(batch), count(rows), count(columns)
+        at = _flat(batch + rows + columns)
+        only = kernel.stores[0]
+        bare = len(kernel.stores) == 1 and only.args == (product,) and only.payload.address == at
+        c = only.payload.buffer if bare else _scratch(launch, sizes, product)
+        gemm = Gemm(launch.device, launch.nodes, a, b, c, *sizes, kernel.width)
+        if bare:
+            return [gemm]
+        new = kernel.replacing({product: load(c, at)})
+        epilogue = Kernel.of(kernel.outer, (), [new[code] for code in kernel.stores])
+        return [gemm, dataclasses.replace(launch, kernel=normalise(epilogue))]
+    return None
+
+
+def product_axes(kernel: Kernel, a: Scalar, b: Scalar) -> tuple[list[Axis], ...]:
+    """The outer axes along which both factors of a product vary, only `a`, and only `b`."""
+    in_a, in_b = kernel.varies[a], kernel.varies[b]
+    return tuple(
+        [axis for axis in kernel.outer if axis in group]
+        for group in (in_a & in_b, in_a - in_b, in_b - in_a)
+    )
+
+
+def _matrix(factor: Scalar, *groups: list[Axis]) -> Matrix | None:
+    buffer, address = factor.payload
+    batch, down, across = (_joint_stride(address, axes) for axes in groups)
+    if batch is None or down is None or across is None:
+        return None
+    height, width = count(groups[1]), count(groups[2])
+    if (across == 1 or width == 1) and (down >= width or height == 1):
+        return Matrix(buffer, address.offset, False, max(down, width), batch)
+    if (down == 1 or height == 1) and (across >= height or width == 1):
+        return Matrix(buffer, address.offset, True, max(across, height), batch)
+    return None
+
+
+def _joint_stride(address: Index, axes: list[Axis]) -> int | None:
+    """The stride of `axes` taken as one, if they can be."""
+    unit = address.stride(axes[-1]) if axes else 0
+    if unit is None or unit < 0:
+        return None
+    even = all(address.stride(a) == unit * count(axes[i + 1 :]) for i, a in enumerate(axes))
+    return unit if even else None
+
+
+def _stretch(size: int, parts: int) -> int:
+    """A length near `size / parts`, and if possible one that divides `size`."""
+    ideal = max(1, size // max(parts, 1))
+    counts = sorted(range(max(1, parts // 2), 2 * parts + 1), key=lambda n: abs(n - parts))
+    return next((size // n for n in counts if size % n == 0 and n > 1), ideal)
+
+
+def _scratch(launch: Launch, shape: tuple[int, ...], like: Scalar) -> Buffer:
+    return Buffer(shape, like.dtype, launch.device, value=launch.nodes[0].outputs[0])
+
+
+def _flat(axes: list[Axis]) -> Index:
+    return ravel([Index.of(axis) for axis in axes], [axis.size for axis in axes])
+
+
+def _real(axes: list[Axis]) -> list[Axis]:
+    return [axis for axis in axes if axis.size != 1]

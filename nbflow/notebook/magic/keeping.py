@@ -1,0 +1,92 @@
+"""`--keep`: carrying training over from the earlier run of a cell."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from nbflow.ir import dims
+from nbflow.notebook.magic.cells import Cell
+from nbflow.ops.core.tensor import Variable
+from nbflow.optim.optimizer import Optimizer
+from nbflow.runtime.session import Session
+
+_MOST_LISTED = 8
+
+_successors: WeakKeyDictionary[Variable, Variable] = WeakKeyDictionary()
+"""The variable that took each one's value over. An optimiser in a later cell follows these."""
+
+
+class Keeper:
+    """Carries values over after every statement, so that a cell can go on to train them."""
+
+    def __init__(self, earlier: Cell, cell: Cell, session: Session) -> None:
+        self._cell, self._session = cell, session
+        self._variables, self._optimizers = dict(earlier.variables), dict(earlier.optimizers)
+        self._heirs: dict[Variable, Variable] = {}
+        self._written: set[Variable] = set()
+        self._kept: dict[str, None] = {}
+        self._reset: dict[str, str] = {}
+
+    def carry_over(self) -> None:
+        """Give what the cell has built since the last call the values of its predecessors."""
+        moves: dict[Variable, Variable] = {}
+        for path, new in self._cell.variables.items():
+            old = self._variables.get(path)
+            if old is None:
+                self._reset[path] = "new"
+            elif old.shape != new.shape or old.dtype.kind != new.dtype.kind:
+                self._reset[path] = f"was {_type(old, new)}, is {_type(new, old)}"
+            else:
+                moves[new], self._heirs[old], self._kept[path] = old, new, None
+        for path, optimizer in self._cell.optimizers.items():
+            before = self._optimizers.get(path)
+            state = {} if before is None else self._state_moves(before, optimizer)
+            if state:
+                self._kept[path] = None
+                self._reset.pop(path, None)
+            else:
+                self._reset[path] = "new" if before is None else "its weights were reset"
+            moves |= state
+        moves = {new: old for new, old in moves.items() if new not in self._written}
+        self._session.write(dict(zip(moves, self._session.read(moves.values()), strict=True)))
+        self._written.update(moves)
+
+    def finish(self) -> str:
+        """Say what was kept and what was not."""
+        _successors.update(self._heirs)
+        now = {*self._cell.variables, *self._cell.optimizers}
+        groups = {
+            "Kept": list(self._kept),
+            "Reset": [f"{path} ({reason})" for path, reason in self._reset.items()],
+            "Dropped": [path for path in (*self._variables, *self._optimizers) if path not in now],
+        }
+        lines = [f"{word}: {_listed(paths)}" for word, paths in groups.items() if paths]
+        return "\n".join(lines) or "Nothing to keep: the cell has no variables."
+
+    def _state_moves(self, old: Optimizer, new: Optimizer) -> dict[Variable, Variable]:
+        """The learning rate is not among them: it is what the cell now says."""
+        moves: dict[Variable, Variable] = {}
+        for variable, slots in old.slots.items():
+            heir = self._heir(variable)
+            if heir is not None:
+                moves |= {new.slot(heir, name): slot for name, slot in slots.items()}
+        return moves | {new.count: old.count} if moves or not old.slots else {}
+
+    def _heir(self, variable: Variable) -> Variable | None:
+        """The variable in use that has this one's training, which may be itself."""
+        while variable in _successors:
+            variable = _successors[variable]
+        if variable in self._heirs:
+            return self._heirs[variable]
+        cell = variable.node.origin.cell
+        replaced = (cell and cell.replaced) or variable in set(self._variables.values())
+        return None if replaced else variable
+
+
+def _type(variable: Variable, other: Variable) -> str:
+    return dims.show(variable.shape) if variable.shape != other.shape else str(variable.dtype)
+
+
+def _listed(paths: list[str]) -> str:
+    rest = len(paths) - _MOST_LISTED
+    return ", ".join(paths[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,128 @@
+"""Running sums and products along an axis, and `prod`, whose gradient is made of them.
+
+Compiled, each takes log2(n) element-wise passes, in which every entry meets the one that is 1, 2,
+4, ... places before it. Nothing divides, so zeros do no harm to a derivative of any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nbflow.ir import dims
+from nbflow.ir.types import INT64, Array
+from nbflow.ops.algebra.reductions import Axes, reduce, reduction
+from nbflow.ops.core.axes import one_axis
+from nbflow.ops.core.promotion import cast
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.families import composite
+from nbflow.ops.shapes.slicing import pad_op, slice_along
+from nbflow.ops.shapes.views import expand_dims, flip, moveaxis, reshape
+
+
+def _delayed(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
+    """`x` moved `by` places towards the end of `axis`."""
+    kept = dims.larger(x.shape[axis] - by, 0)
+    starts = tuple(by if a == axis else 0 for a in range(x.ndim))
+    head = slice_along(x, axis, 0, kept)
+    return pad_op(head, starts=starts, steps=(1,) * x.ndim, shape=x.shape, fill=fill)
+
+
+def _doublings(x: Tensor, axis: int) -> Iterator[int]:
+    return (1 << level for level in range((x.sizes[axis] - 1).bit_length()))
+
+
+def _expand_cumsum(x: Tensor, *, axis: int) -> Tensor:
+    for by in _doublings(x, axis):
+        x = x + _delayed(x, axis, by, 0)
+    return x
+
+
+def _expand_cumprod(x: Tensor, *, axis: int) -> Tensor:
+    for by in _doublings(x, axis):
+        x = x * _delayed(x, axis, by, 1)
+    return x
+
+
+def _recurrence(a: Array, b: Array, *, axis: int) -> Array:
+    a, y = np.moveaxis(a, axis, 0), np.moveaxis(b, axis, 0).copy()
+    for at in range(1, len(y)):
+        y[at] += a[at] * y[at - 1]
+    return np.moveaxis(y, 0, axis)
+
+
+def _expand_recurrence(a: Tensor, b: Tensor, *, axis: int) -> Tensor:
+    for by in _doublings(a, axis):
+        a, b = a * _delayed(a, axis, by, 1), b + a * _delayed(b, axis, by, 0)
+    return b
+
+
+def _carried_back(a: Tensor, g: Tensor, axis: int) -> Tensor:
+    """`r[i] = g[i] + a[i + 1] * r[i + 1]`."""
+    backwards = recurrence_op(_delayed(flip(a, axis), axis, 1, 0), flip(g, axis), axis=axis)
+    return flip(backwards, axis)
+
+
+def _vjp_recurrence(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *, axis: int) -> Any:
+    total = _carried_back(a, g, axis)
+    return total * _delayed(y, axis, 1, 0), total
+
+
+recurrence_op: TensorOp = composite(
+    "recurrence", reference=_recurrence, expand=_expand_recurrence, vjp=_vjp_recurrence
+)
+"""`y[i] = a[i] * y[i - 1] + b[i]`."""
+
+cumsum_op: TensorOp = composite(
+    "cumsum",
+    reference=lambda x, axis: np.cumsum(x, axis),
+    expand=_expand_cumsum,
+    vjp=lambda g, y, x, axis: flip(cumsum_op(flip(g, axis), axis=axis), axis),
+)
+
+cumprod_op = composite(
+    "cumprod",
+    reference=lambda x, axis: np.cumprod(x, axis),
+    expand=_expand_cumprod,
+    vjp=lambda g, y, x, axis: _delayed(y, axis, 1, 1) * _carried_back(x, g, axis),
+)
+
+
+def _vjp_prod(g: Tensor, y: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """Each element's slope is the product of those before it and of those after it."""
+    last = range(y.ndim, x.ndim)
+    moved = moveaxis(x, axes, last)
+    rows = reshape(moved, (*y.shape, dims.count(moved.shape[y.ndim :])))
+    before, after = (_delayed(cumprod(z, -1), y.ndim, 1, 1) for z in (rows, flip(rows, -1)))
+    return moveaxis(reshape(expand_dims(g, -1) * before * flip(after, -1), moved.shape), last, axes)
+
+
+prod_op = reduction("prod", primitive="mul", reference=np.prod, vjp=_vjp_prod)
+
+
+def _widened(x: Any) -> Tensor:
+    tensor = as_tensor(x)
+    return tensor if tensor.dtype.kind == "f" else cast(tensor, INT64)
+
+
+def _along(op: TensorOp, x: Tensor, axis: int | None) -> Tensor:
+    return op(reshape(x, -1), axis=0) if axis is None else op(x, axis=one_axis(op.name, x, axis))
+
+
+def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    """The running sum along `axis`; of the flattened `x` by default."""
+    return _along(cumsum_op, _widened(x), axis)
+
+
+def cumprod(x: Any, axis: int | None = None) -> Tensor:
+    """The running product along `axis`; of the flattened `x` by default."""
+    return _along(cumprod_op, _widened(x), axis)
+
+
+def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product over `axis`; over everything by default."""
+    return reduce(prod_op, _widened(x), axis, keepdims)

@@ -1,0 +1,90 @@
+"""Sums of products of two tensors: `matmul`, and the general contraction behind it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbflow.ir import dims
+from nbflow.ir.graph import Kind, Rule, Value
+from nbflow.ir.messages import name_of, shape_error
+from nbflow.ir.types import Array, Type
+from nbflow.ops.core.promotion import broadcast_shape, promote
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.views import broadcast_to
+
+_BATCH_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+
+class Subscripts(NamedTuple):
+    """A letter for each axis. A letter occurs in at least two of the three, and once in each."""
+
+    a: str
+    b: str
+    result: str
+
+    def __str__(self) -> str:
+        return f"{self.a},{self.b}->{self.result}"
+
+
+def _letter_sizes(a: Value, b: Value, subscripts: Subscripts) -> dict[str, dims.Dim | None]:
+    """The size of each letter; `None` where the operands disagree about it."""
+    of_a = dict(zip(subscripts.a, a.shape, strict=True))
+    of_b = dict(zip(subscripts.b, b.shape, strict=True))
+    return of_a | {k: dims.agree(of_a.get(k, dim), dim) for k, dim in of_b.items()}
+
+
+def _infer_contract(a: Value, b: Value, *, subscripts: Subscripts) -> Type:
+    sizes = _letter_sizes(a, b, subscripts)
+    for letter, size in sizes.items():
+        if size is None:
+            raise shape_error(f"The product {subscripts} needs one size for {letter}", [a, b])
+    return Type(dims.as_shape(sizes[letter] for letter in subscripts.result), a.dtype)
+
+
+def _infer_matmul(a: Value, b: Value, *, subscripts: Subscripts) -> Type:
+    if _letter_sizes(a, b, subscripts)["k"] is None:
+        remedy = f"Give {name_of(b)} {a.shape[-1]} {'rows' if b.ndim > 1 else 'elements'}."
+        raise shape_error("matmul needs equal inner sizes", [a, b], remedy)
+    return _infer_contract(a, b, subscripts=subscripts)
+
+
+def _reference(a: Array, b: Array, *, subscripts: Subscripts) -> Any:
+    return np.einsum(str(subscripts), a, b, optimize=True)
+
+
+def _vjp(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *, subscripts: Subscripts) -> Any:
+    of_a, of_b, of_y = subscripts
+    return contract(f"{of_y},{of_b}->{of_a}", g, b), contract(f"{of_a},{of_y}->{of_b}", a, g)
+
+
+def _contraction(name: str, infer: Rule) -> TensorOp:
+    return TensorOp(name, Kind.CONTRACTION, infer, _reference, _vjp)
+
+
+contract_op = _contraction("contract", _infer_contract)
+matmul_op = _contraction("matmul", _infer_matmul)
+
+
+def contract(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
+    """A two-operand einsum such as "ik,kj->ij", within the rules of `Subscripts`."""
+    return contract_op(a, b, subscripts=Subscripts(*subscripts.replace("->", ",").split(",")))
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """The matrix product, as in NumPy: vectors are accepted, and leading axes broadcast."""
+    a, b = promote("matmul", [a, b], "number")
+    if not (a.ndim and b.ndim):
+        raise shape_error("matmul needs vectors or matrices", [a, b], "Use * for a scalar.")
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    if batch is None:
+        raise shape_error("matmul needs leading axes that broadcast", [a, b])
+    if a.ndim > 2 and b.ndim > 2:
+        a, b = broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
+    letters = _BATCH_LETTERS[: len(batch)]
+    rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
+    of_a = letters * (a.ndim > 2) + rows + "k"
+    of_b = letters * (b.ndim > 2) + "k" + columns
+    return matmul_op(a, b, subscripts=Subscripts(of_a, of_b, letters + rows + columns))

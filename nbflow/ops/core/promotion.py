@@ -1,0 +1,115 @@
+"""Bringing operands to one type and one shape, with explicit cast and broadcast nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from nbflow.ir import dims
+from nbflow.ir.errors import DTypeError, ShapeError
+from nbflow.ir.graph import Kind, Value
+from nbflow.ir.messages import explain, shape_error
+from nbflow.ir.types import BOOL, INT64, DType, Type, as_dtype, default_float, nearest_dtype
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import as_tensor
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.views import broadcast_to
+
+Domain = Literal["any", "number", "float", "bits", "bool"]
+"""What an op computes on. "number" turns bools into integers; "bits" refuses floats."""
+
+cast_op = TensorOp(
+    "cast",
+    Kind.ELEMENTWISE,
+    infer=lambda x, dtype: Type(x.shape, dtype),
+    reference=lambda x, dtype: x.astype(dtype),
+    scalar=lambda x, dtype: x.astype(dtype),
+    vjp=lambda g, y, x, dtype: cast(g, x.dtype),
+)
+
+
+def cast(x: Any, dtype: Any) -> Tensor:
+    """`x` in another element type. Floats are truncated towards zero to make integers."""
+    target = as_dtype(dtype)
+    x = as_tensor(x, target if target.kind == "f" else None)
+    return x if x.dtype == target else cast_op(x, dtype=target)
+
+
+def promote(op: str, operands: Sequence[Any], domain: Domain = "any") -> list[Tensor]:
+    """The operands as tensors of one type."""
+    dtype = BOOL if domain == "bool" else _common_type(op, operands)
+    if dtype.kind != "f" and domain == "float":
+        dtype = default_float()
+    elif dtype == BOOL and domain == "number":
+        dtype = INT64
+    elif dtype.kind == "f" and domain == "bits":
+        tensors = [as_tensor(x) for x in operands]
+        remedy = "Compare first, as in (x > 0) & (y > 0), or use nf.cast."
+        raise DTypeError(explain(f"{op} needs bools or integers", tensors, remedy, types=True))
+    return [cast(as_tensor(x, dtype), dtype) for x in operands]
+
+
+def broadcast_together(op: str, operands: Sequence[Tensor]) -> list[Tensor]:
+    """The operands, repeated to one shape by NumPy's rules. Only a literal 1 is repeated."""
+    if all(x.shape == operands[0].shape for x in operands):
+        return list(operands)
+    shape = broadcast_shape([x.shape for x in operands])
+    if shape is None:
+        raise _mismatch(op, operands)
+    stretched = []
+    for x in operands:
+        # Each keeps its own symbols, so that a misfit found later is reported by `op` itself.
+        padded = (1,) * (len(shape) - x.ndim) + x.shape
+        own = [whole if dim == 1 else dim for dim, whole in zip(padded, shape, strict=True)]
+        stretched.append(broadcast_to(x, own))
+    return stretched
+
+
+def broadcast_shape(shapes: Sequence[dims.Shape]) -> dims.Shape | None:
+    """The shape to which all of `shapes` broadcast, if there is one."""
+    result: list[dims.Dim] = []
+    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        shared: dims.Dim | None = 1
+        for dim in column:
+            if dim != 1 and shared is not None:
+                shared = dim if shared == 1 else dims.agree(shared, dim)
+        if shared is None:
+            return None
+        result.append(shared)
+    return tuple(reversed(result))
+
+
+def common_shape(op: str, operands: Sequence[Value]) -> dims.Shape:
+    """The shape of operands that have been broadcast already."""
+    shape = operands[0].shape
+    for x in operands[1:]:
+        shared = dims.agree_shapes(shape, x.shape)
+        if shared is None:
+            raise _mismatch(op, operands)
+        shape = shared
+    return shape
+
+
+def _mismatch(op: str, operands: Sequence[Value]) -> ShapeError:
+    return shape_error(
+        f"{op} needs sizes that are equal or a literal 1, counted from the last axis",
+        operands,
+        "Reshape an operand, or give it an axis of size 1 with nf.expand_dims.",
+    )
+
+
+def _common_type(op: str, operands: Sequence[Any]) -> DType:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    floats = {x.dtype for x in tensors if x.dtype.kind == "f"}
+    if len(floats) > 1:
+        remedy = 'Convert one of them, as in nf.cast(x, "float32").'
+        raise DTypeError(explain(f"{op} needs floats of one type", tensors, remedy, types=True))
+    if floats:
+        return floats.pop()
+    # Python's ints and dynamic dims adapt to the integers that they meet, as in NumPy.
+    weak = [x for x in operands if type(x) in (int, dims.Size)]
+    types = [as_tensor(x).dtype for x in operands if type(x) not in (int, dims.Size)]
+    return nearest_dtype(np.result_type(*types, *[0] * len(weak)))

@@ -1,0 +1,45 @@
+"""Op records that build tensors when called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from nbflow.ir import origin
+from nbflow.ir.graph import Node, Op, Value
+from nbflow.ir.types import Type
+from nbflow.ops.core.tensor import Tensor
+
+
+@dataclass(eq=False, repr=False)
+class TensorOp(Op):
+    """An op whose outputs are tensors. Attributes are hashable, so that equal nodes can merge."""
+
+    value_class: type[Value] = Tensor
+
+    def __call__(self, *inputs: Any, **attrs: Any) -> Tensor:
+        """Build a node and return its only output."""
+        return cast(Tensor, Node(self, inputs, attrs).outputs[0])
+
+    def outputs(self, *inputs: Value, **attrs: Any) -> tuple[Tensor, ...]:
+        """Build a node and return all its outputs."""
+        return cast(tuple[Tensor, ...], Node(self, inputs, attrs).outputs)
+
+
+def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with one origin for all the nodes of a call, so that a picture has one box."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        with origin.inheriting(origin.of_call(function.__name__)):
+            return function(*args, **options)
+
+    call.__module__ = __package__  # where pickle finds it
+    return call
+
+
+def like_first(x: Value, *others: Value, **attrs: Any) -> Type:
+    """The `infer` rule of an op whose result has the type of its first operand."""
+    return x.type

@@ -1,0 +1,151 @@
+"""Nodes without inputs: placeholders, variables, constants, and values made from a shape."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import numpy as np
+
+from nbflow import ops
+from nbflow.ir import dims, scalar
+from nbflow.ir.errors import DTypeError, GraphError, ShapeError
+from nbflow.ir.graph import Kind, Value
+from nbflow.ir.types import INT64, Array, DType, Type, as_dtype, default_float, nearest_dtype
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.tensor import Tensor, Variable
+
+
+def _type_of(*, value: Array, **attrs: Any) -> Type:
+    return Type(value.shape, value.dtype)
+
+
+placeholder_op = TensorOp("placeholder", Kind.INPUT, infer=lambda shape, dtype: Type(shape, dtype))
+variable_op = TensorOp("variable", Kind.INPUT, infer=_type_of, value_class=Variable)
+constant_op = TensorOp("constant", Kind.INPUT, infer=_type_of, reference=lambda value: value)
+
+literal_op = TensorOp(
+    "literal",
+    Kind.FORMULA,
+    infer=lambda value, dtype: Type((), dtype),
+    reference=lambda value, dtype: value,
+    scalar=lambda position, value, dtype: scalar.const(value, dtype),
+)
+
+size_op = TensorOp(
+    "size",
+    Kind.COMPOSITE,
+    infer=lambda size, dtype: Type((), dtype),
+    reference=lambda size, dtype: size,
+    expand=lambda size, dtype: constant(size, dtype),
+)
+
+iota_op = TensorOp(
+    "iota",
+    Kind.FORMULA,
+    infer=lambda size: Type((size,), INT64),
+    reference=lambda size: np.arange(size),
+    scalar=lambda position, size: scalar.index(position[0]),
+)
+
+
+def placeholder(shape: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """An input. A dim is an int, a name such as "batch", or `None` for any size."""
+    return _named(placeholder_op(shape=checked_shape(shape), dtype=as_dtype(dtype)), name)
+
+
+def variable(
+    value: Any, dtype: Any = None, name: str | None = None, trainable: bool = True
+) -> Variable:
+    """State that persists between runs, starting as a copy of `value`."""
+    array = _frozen(value, dtype)
+    if trainable and dtype is None and array.dtype.kind in "iu":
+        array = _frozen(value, default_float())
+    trainable = trainable and array.dtype.kind == "f"
+    return cast(Variable, _named(variable_op(value=array, trainable=trainable), name))
+
+
+def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """A copy of `value`, which may also be a dynamic dim such as `x.shape[0]`."""
+    if isinstance(value, dims.Size):
+        return _named(size_op(size=value, dtype=INT64 if dtype is None else as_dtype(dtype)), name)
+    array = _frozen(value, dtype)
+    if array.ndim:
+        return _named(constant_op(value=array), name)
+    return _named(literal_op(value=array.item(), dtype=array.dtype), name)
+
+
+def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
+    """`value` if it is a tensor, and otherwise a constant, of type `dtype` if that is given."""
+    return value if isinstance(value, Tensor) else constant(value, dtype)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """A tensor that holds one value everywhere."""
+    value = as_tensor(fill_value, dtype)
+    return ops.broadcast_to(value if dtype is None else ops.cast(value, dtype), shape)
+
+
+def zeros(shape: Any, dtype: Any = None) -> Tensor:
+    """Zeros, of the default float type unless another is given."""
+    return full(shape, 0, as_dtype(dtype))
+
+
+def ones(shape: Any, dtype: Any = None) -> Tensor:
+    """Ones, of the default float type unless another is given."""
+    return full(shape, 1, as_dtype(dtype))
+
+
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    """One value everywhere, with the shape and by default the type of `x`."""
+    like = as_tensor(x)
+    return full(like.shape, fill_value, like.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Any, dtype: Any = None) -> Tensor:
+    """Zeros with the shape and by default the type of `x`."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: Any = None) -> Tensor:
+    """Ones with the shape and by default the type of `x`."""
+    return full_like(x, 1, dtype)
+
+
+def uniform_value(x: Value) -> float | None:
+    """The one number that fills `x`, if that is known without running anything."""
+    node = x.node
+    while node.op.kind is Kind.VIEW:
+        node = node.inputs[0].node
+    return node.attrs["value"] if node.op is literal_op else None
+
+
+def checked_shape(shape: Any) -> dims.Shape:
+    """A user's shape, refused if it has a negative size."""
+    result = dims.as_shape(shape)
+    if any(isinstance(dim, int) and dim < 0 for dim in result):
+        raise ShapeError(
+            f"A size cannot be negative, but the shape is {dims.show(result)}. "
+            'For a size that varies, write a name such as "batch", or None.'
+        )
+    return result
+
+
+def _named(tensor: Tensor, name: str | None) -> Tensor:
+    tensor.label = None if name is None else str(name)
+    return tensor
+
+
+def _frozen(value: Any, dtype: Any) -> Array:
+    """A read-only, row-major copy of the user's data."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise GraphError(f"These values do not form an array: {error}") from None
+    nearest = nearest_dtype(array.dtype)
+    target = nearest if dtype is None else as_dtype(dtype)
+    with np.errstate(all="ignore"):
+        copy = np.array(array, target, order="C")
+    if target.kind in "iu" and not np.array_equal(copy, array):
+        raise DTypeError(f"The value {array[copy != array].flat[0]} does not fit in {target}.")
+    copy.flags.writeable = False
+    return copy

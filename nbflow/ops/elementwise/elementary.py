@@ -1,0 +1,167 @@
+"""Roots, exponentials, trigonometry and rounding, element by element."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbflow.ir import scalar
+from nbflow.ir.types import Array
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.elementwise.arithmetic import add, negative, subtract
+from nbflow.ops.families import Elementwise, elementwise
+
+sqrt = elementwise(
+    "sqrt",
+    "The square root.",
+    reference=np.sqrt,
+    scalar=lambda x: scalar.sqrt(x),
+    vjp=lambda g, y, x: g / (2 * y),
+)
+
+exp: Elementwise = elementwise(
+    "exp",
+    "e to the power x.",
+    reference=np.exp,
+    scalar=lambda x: scalar.exp(x),
+    vjp=lambda g, y, x: g * y,
+)
+
+expm1 = elementwise(
+    "expm1",
+    "exp(x) - 1, without losing digits near 0.",
+    reference=np.expm1,
+    scalar=lambda x: scalar.expm1(x),
+    vjp=lambda g, y, x: g * exp(x),
+)
+
+log = elementwise(
+    "log",
+    "The natural logarithm.",
+    reference=np.log,
+    scalar=lambda x: scalar.log(x),
+    vjp=lambda g, y, x: g / x,
+)
+
+log1p = elementwise(
+    "log1p",
+    "log(1 + x), without losing digits near 0.",
+    reference=np.log1p,
+    scalar=lambda x: scalar.log1p(x),
+    vjp=lambda g, y, x: g / (1 + x),
+)
+
+tanh = elementwise(
+    "tanh",
+    "The hyperbolic tangent.",
+    reference=np.tanh,
+    scalar=lambda x: scalar.tanh(x),
+    vjp=lambda g, y, x: g * (1 - y * y),
+)
+
+sin: Elementwise = elementwise(
+    "sin",
+    "The sine of x, in radians.",
+    reference=np.sin,
+    scalar=lambda x: scalar.sin(x),
+    vjp=lambda g, y, x: g * cos(x),
+)
+
+cos: Elementwise = elementwise(
+    "cos",
+    "The cosine of x, in radians.",
+    reference=np.cos,
+    scalar=lambda x: scalar.cos(x),
+    vjp=lambda g, y, x: -g * sin(x),
+)
+
+sinh: Elementwise = elementwise(
+    "sinh",
+    "The hyperbolic sine.",
+    reference=np.sinh,
+    scalar=lambda x: (scalar.expm1(x) - scalar.expm1(-x)) / 2,
+    vjp=lambda g, y, x: g * cosh(x),
+)
+
+cosh: Elementwise = elementwise(
+    "cosh",
+    "The hyperbolic cosine.",
+    reference=np.cosh,
+    scalar=lambda x: (scalar.exp(x) + scalar.exp(-x)) / 2,
+    vjp=lambda g, y, x: g * sinh(x),
+)
+
+arctan2 = elementwise(
+    "arctan2",
+    "The angle of the point (b, a), from -pi to pi.",
+    reference=np.arctan2,
+    scalar=lambda a, b: scalar.atan2(a, b),
+    vjp=lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+)
+
+
+def erf_of_array(x: Array) -> Any:
+    from scipy import special
+
+    return special.erf(x)
+
+
+erf = elementwise(
+    "erf",
+    "The error function.",
+    reference=erf_of_array,
+    scalar=lambda x: scalar.erf(x),
+    vjp=lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),
+)
+
+floor = elementwise(
+    "floor", "x, rounded down.", reference=np.floor, scalar=lambda x: scalar.floor(x)
+)
+ceil = elementwise("ceil", "x, rounded up.", reference=np.ceil, scalar=lambda x: -scalar.floor(-x))
+round = elementwise(
+    "round",
+    "The nearest whole number; a half goes to the even one.",
+    reference=np.rint,
+    scalar=lambda x: scalar.rint(x),
+)
+
+
+def log2(x: Any) -> Tensor:
+    """The logarithm to base 2."""
+    return log(x) / math.log(2)
+
+
+def log10(x: Any) -> Tensor:
+    """The logarithm to base 10."""
+    return log(x) / math.log(10)
+
+
+def tan(x: Any) -> Tensor:
+    """The tangent of x, in radians."""
+    return sin(x) / cos(x)
+
+
+def arctan(x: Any) -> Tensor:
+    """The inverse tangent."""
+    return arctan2(x, 1)
+
+
+def arcsin(x: Any) -> Tensor:
+    """The inverse sine."""
+    return arctan2(x, _other_leg(x))
+
+
+def arccos(x: Any) -> Tensor:
+    """The inverse cosine."""
+    return arctan2(_other_leg(x), x)
+
+
+def _other_leg(x: Any) -> Tensor:
+    return sqrt(subtract(1, x) * add(1, x))
+
+
+def arctanh(x: Any) -> Tensor:
+    """The inverse of `tanh`."""
+    return (log1p(x) - log1p(negative(x))) / 2

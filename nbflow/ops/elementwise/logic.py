@@ -1,0 +1,79 @@
+"""Comparisons, logic and `where`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbflow.ir import scalar
+from nbflow.ir.errors import DTypeError
+from nbflow.ir.graph import Kind, Rule
+from nbflow.ir.types import BOOL, Type
+from nbflow.ops.core.promotion import Domain, broadcast_together, cast, common_shape, promote
+from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import uniform_value
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.families import Elementwise, elementwise
+
+
+def _test(name: str, doc: str, rule: Rule, takes: Domain = "any") -> Elementwise:
+    return elementwise(name, doc, reference=getattr(np, name), scalar=rule, takes=takes, gives=BOOL)
+
+
+def _bitwise(name: str, doc: str, rule: Rule) -> Elementwise:
+    return elementwise(name, doc, reference=getattr(np, name), scalar=rule, takes="bits")
+
+
+equal = _test("equal", "Where a equals b.", lambda a, b: scalar.equal(a, b))
+not_equal = _test("not_equal", "Where a differs from b.", lambda a, b: ~scalar.equal(a, b))
+less = _test("less", "a < b.", lambda a, b: a < b)
+less_equal = _test("less_equal", "a <= b.", lambda a, b: a <= b)
+greater = _test("greater", "a > b.", lambda a, b: a > b)
+greater_equal = _test("greater_equal", "a >= b.", lambda a, b: a >= b)
+
+isnan = _test("isnan", "Where x is NaN.", lambda x: scalar.isnan(x), "float")
+isinf = _test("isinf", "Where x is infinite.", lambda x: scalar.equal(abs(x), np.inf), "float")
+isfinite = _test("isfinite", "Where x is a finite number.", lambda x: abs(x) < np.inf, "float")
+
+logical_and = _test("logical_and", "Where both are true.", lambda a, b: a & b, "bool")
+logical_or = _test("logical_or", "Where either is true.", lambda a, b: a | b, "bool")
+logical_xor = _test("logical_xor", "Where exactly one is true.", lambda a, b: a ^ b, "bool")
+logical_not = _test("logical_not", "Where x is false.", lambda x: ~x, "bool")
+
+bitwise_and = _bitwise("bitwise_and", "a & b.", lambda a, b: a & b)
+bitwise_or = _bitwise("bitwise_or", "a | b.", lambda a, b: a | b)
+bitwise_xor = _bitwise("bitwise_xor", "a ^ b.", lambda a, b: a ^ b)
+invert = _bitwise("invert", "~x.", lambda x: ~x)
+
+
+def _simplify_where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
+    known = uniform_value(condition)
+    if known is not None:
+        return x if known else y
+    repeated = x.node.op is where_op and x.node.inputs[0] is condition
+    return where(condition, x.node.inputs[1], y) if repeated else None
+
+
+where_op = TensorOp(
+    "where",
+    Kind.ELEMENTWISE,
+    infer=lambda condition, x, y: Type(common_shape("where", (condition, x, y)), x.dtype),
+    reference=np.where,
+    scalar=scalar.select,
+    simplify=_simplify_where,
+    picked=lambda condition, x, y: (None, condition, ~condition),
+    vjp=lambda g, _, condition, x, y: (None, where(condition, g, 0), where(condition, 0, g)),
+)
+
+
+def where(condition: Any, x: Any, y: Any) -> Tensor:
+    """`x` where `condition` holds, else `y`. The branch not picked cannot spoil a gradient."""
+    if isinstance(condition, bool):
+        raise DTypeError(
+            f"where was given Python's {condition} as its condition. Between tensors, == asks "
+            "whether they are the same node; to compare their elements, use nf.equal."
+        )
+    return where_op(
+        *broadcast_together("where", [cast(condition, BOOL), *promote("where", [x, y])])
+    )

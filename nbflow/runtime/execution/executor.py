@@ -1,0 +1,152 @@
+"""The threads that carry out a `Schedule`.
+
+Only they run pieces, so an interrupt never lands in the middle of one: it marks the job as stopped,
+as an error does, and the pieces that are left pass through the schedule without doing anything.
+They never take the session's lock, so whoever holds it can wait for them.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures as futures
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nbflow.ir.errors import DeviceError
+from nbflow.runtime.execution.schedule import Piece, Schedule, Turn
+from nbflow.support.interrupts import uninterrupted
+
+_MOST_THREADS = 4096
+"""Threads start on demand. The schedule limits the work, and a callback must not hold it up."""
+
+
+class _Working(threading.local):
+    job: Job | None = None
+
+
+_working = _Working()
+
+
+class Job(futures.Future[Any]):
+    """The future of one step. Interrupting a wait for it stops the step."""
+
+    def __init__(self, feeds: Mapping[Any, Any] | None, *, awaited: bool = False) -> None:
+        super().__init__()
+        self._feeds = dict(feeds or {})  # data from `put` is freed when its handle goes
+        self.awaited = awaited
+        """Whether the thread that called the step is waiting for it."""
+        self.failure: BaseException | None = None
+        self._outcome: list[Any] = []
+        # An interrupt can leave a future's own condition locked, and with it the worker stuck.
+        self._unfinished = unfinished = threading.Lock()
+        unfinished.acquire()
+        self.add_done_callback(lambda job: unfinished.release())
+
+    def join(self) -> None:
+        with self._unfinished:
+            pass
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Skip whatever has not begun. The first reason is the one reported."""
+        if self.failure is None:
+            self.failure = error or futures.CancelledError("The step was stopped.")
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            if timeout is None:
+                self.join()
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+
+    def perform(self, turn: Turn) -> None:
+        if not turn.position and not self.set_running_or_notify_cancel():
+            self.stop()
+        if self.failure is None:
+            _working.job = self
+            try:
+                value = turn.piece.action()
+                self._outcome = [value] if turn.last else []
+            except BaseException as error:
+                self.stop(error)
+            finally:
+                _working.job = None
+
+    def conclude(self) -> None:
+        self._feeds.clear()
+        if self._outcome:  # it has committed, whatever has tried to stop it since
+            self.set_result(self._outcome.pop())
+        elif not self.cancelled():
+            self.set_exception(self.failure)
+
+
+def raise_if_stopped() -> None:
+    """For a long piece to call now and then."""
+    if _working.job and _working.job.failure is not None:
+        raise futures.CancelledError
+
+
+class Executor:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._lock = schedule, threading.Lock()
+        self._threads = futures.ThreadPoolExecutor(_MOST_THREADS, "nbflow-executor")
+        self._jobs: dict[Job, set[str]] = {}
+        self.claimed = schedule.queues.keys()
+        """The devices that have unfinished jobs."""
+
+    def submit(self, job: Job, pieces: Sequence[Piece]) -> None:
+        """Start `job` when its turn comes. Its first piece comes before all others."""
+        _refuse_nesting()
+        with uninterrupted(), self._lock:
+            self._jobs[job] = {piece.device for piece in pieces}
+            self._hand_over(self._schedule.add(job, pieces))
+
+    def wait(self, devices: Iterable[str] | None = None) -> None:
+        """Wait for the jobs of some devices, or of all. Their errors stay with their futures."""
+        if not self._jobs:
+            return
+        _refuse_nesting()
+        names = None if devices is None else set(devices)
+        jobs = [job for job, used in self._jobs.copy().items() if names is None or used & names]
+        try:
+            for job in jobs:
+                job.join()
+        except KeyboardInterrupt:
+            for job in jobs:
+                if not job.awaited:
+                    job.stop()
+            raise
+
+    def close(self) -> None:
+        self.wait()
+        self._threads.shutdown(wait=False)
+
+    def _hand_over(self, turns: Iterable[Turn]) -> None:
+        for turn in turns:
+            self._threads.submit(self._work, [turn])
+
+    def _work(self, mine: list[Turn]) -> None:
+        """Keep the quick turns and one other, and hand the rest to other threads."""
+        while mine:
+            turn = mine.pop(0)
+            job: Job = turn.progress.job
+            job.perform(turn)
+            with self._lock:
+                mine += self._schedule.finish(turn)
+            if turn.last:  # its callbacks may block, or wait for other jobs
+                self._hand_over(mine)
+                job.conclude()
+                del self._jobs[job]
+                return
+            slow = [each for each in mine if not each.piece.quick]
+            self._hand_over(slow[1:])
+            mine = [each for each in mine if each.piece.quick] + slow[:1]
+
+
+def _refuse_nesting() -> None:
+    if _working.job:
+        raise DeviceError(
+            "A NumPy op cannot wait for a session while a step is running it on a worker thread. "
+            "Make what it needs an input of the op."
+        )

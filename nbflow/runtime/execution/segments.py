@@ -1,0 +1,110 @@
+"""Cutting tasks into the segments that back ends run, and driving in Python what they cannot."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from nbflow.backends.protocol import DeviceArray, Segment
+from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.tasks import Branch, HostCall, Repeat, Task, Transfer, While
+from nbflow.ir.traversal import evaluate
+from nbflow.runtime.execution.blas_threads import blas_threads
+from nbflow.runtime.execution.executor import raise_if_stopped
+from nbflow.runtime.feeds.foreign import on_host
+from nbflow.runtime.memory.devices import Device
+from nbflow.runtime.setup import Setup
+
+
+class Loader:
+    """Makes callables of the tasks of one plan."""
+
+    def __init__(self, setup: Setup, arrays: Mapping[Buffer, DeviceArray]) -> None:
+        self._devices, self._arrays = setup.devices, arrays
+        self._cores, self._threads = setup.host.cores, setup.threads
+
+    def load(self, tasks: Sequence[Task]) -> list[Segment]:
+        """Callables that, in order, perform `tasks`."""
+        return [self.load_run(run) for run in self.runs(tasks)]
+
+    def runs(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
+        """The longest stretches of `tasks` that are each one segment."""
+        run: list[Task] = []
+        work = 0
+        for task in tasks:
+            limit = self._devices[task.device].backend.target.longest_segment
+            native = self._native(task)
+            if run and not (native and task.device == run[0].device and work + task.work <= limit):
+                yield run
+                run, work = [], 0
+            if native:
+                run.append(task)
+                work += task.work
+            else:
+                yield [task]
+        if run:
+            yield run
+
+    def load_run(self, run: list[Task]) -> Segment:
+        """The callable for one of the stretches from `runs`."""
+        task = run[0]
+        if self._native(task):
+            return self._devices[task.device].backend.load(run, self._arrays)
+        bodies = [self.load(body) for body in task.bodies]
+        match task:
+            case HostCall():
+                return functools.partial(self._call_on_host, task)
+            case Transfer():
+                return functools.partial(self._transfer, task)
+            case Repeat(count=count):
+                return lambda: perform(bodies[0], count)
+            case Branch(predicate=predicate):
+                return lambda: perform(bodies[0 if self._holds(predicate) else 1])
+        assert isinstance(task, While)
+        return functools.partial(self._loop, task.predicate, *bodies)
+
+    def _native(self, task: Task) -> bool:
+        backend = self._devices[task.device].backend
+        too_long = bool(task.bodies) and task.work > backend.target.longest_segment
+        return backend.runs(task) and not too_long
+
+    def _download(self, buffer: Buffer) -> np.ndarray:
+        return self._devices[buffer.device].backend.download(self._arrays[buffer])
+
+    def _holds(self, predicate: Buffer) -> bool:
+        return bool(self._download(predicate))
+
+    def _call_on_host(self, task: HostCall) -> None:
+        threads = self._devices[task.device].spec.threads or self._threads
+        with blas_threads(threads) if threads < self._cores else contextlib.nullcontext():
+            results = evaluate(task.nodes[0], [self._download(buffer) for buffer in task.inputs])
+        for buffer, result in zip(task.outputs, results, strict=True):
+            self._devices[task.device].backend.upload(self._arrays[buffer], result)
+
+    def _transfer(self, task: Transfer) -> None:
+        for source, target in zip(task.sources, task.targets, strict=True):
+            here, there = self._devices[target.device], self._devices[source.device]
+            send(here, self._arrays[target], there, self._arrays[source])
+
+    def _loop(self, predicate: Buffer, test: list[Segment], body: list[Segment]) -> None:
+        perform(test)
+        while self._holds(predicate):
+            perform(body + test)
+
+
+def send(here: Device, target: DeviceArray, there: Device, source: DeviceArray) -> None:
+    """Copy a finished array that is `there` into one that is `here`. `there` may be at work."""
+    if type(here.backend) is type(there.backend):
+        here.backend.copy(target, source)
+    else:
+        here.backend.upload(target, on_host(source))
+
+
+def perform(segments: Sequence[Segment], times: int = 1) -> None:
+    for _ in range(times):
+        for segment in segments:
+            raise_if_stopped()
+            segment()

@@ -1,0 +1,114 @@
+"""Turning what users feed into arrays of the right type, and reading sizes off their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbflow.backends.protocol import Backend, DeviceArray
+from nbflow.ir import dims
+from nbflow.ir.errors import FedShapeError, FeedError
+from nbflow.ir.graph import Value
+from nbflow.ir.messages import lines_of, name_of
+from nbflow.ir.types import Array
+from nbflow.runtime.feeds.foreign import FILL_OR_DROP, adopt, on_host, refusal
+
+__all__ = ["adopt", "as_array", "as_feed", "bind_sizes", "deliver", "missing_feeds"]
+
+
+def as_feed(tensor: Value, data: Any) -> Array:
+    """`data` in the type of `tensor`. It may be the caller's own array, so it is only read.
+
+    An array that is on a card stays there, as a CuPy array.
+    """
+    if type(data) is np.ndarray and data.dtype == tensor.dtype:
+        return data
+    array = adopt(data, tensor)
+    with np.errstate(all="ignore"):
+        converted = array.astype(tensor.dtype, copy=False)
+    exact = tensor.dtype.kind == "f" or np.can_cast(array.dtype, tensor.dtype)
+    if not exact and (converted != array).any():
+        at = np.argwhere(on_host(converted != array))[0]
+        where = f" at position {at.tolist()}" if array.ndim else ""
+        element = array[tuple(at)].item()
+        if element != element:
+            raise refusal(tensor, f"a missing value (NaN){where}", FILL_OR_DROP)
+        remedy = f"Feed whole numbers that fit in {tensor.dtype}, or give it another type."
+        raise refusal(tensor, f"{element}{where}", remedy)
+    return converted
+
+
+def as_array(tensor: Value, data: Any) -> Array:
+    """`as_feed`, on the host."""
+    return on_host(as_feed(tensor, data))
+
+
+def deliver(backend: Backend, target: DeviceArray, data: Array) -> None:
+    """Copy a feed into a device's array. From a card to a card, it does not pass the host."""
+    if isinstance(data, np.ndarray) or isinstance(target, np.ndarray):
+        backend.upload(target, on_host(data))
+        return
+    with data.device:
+        source = data if data.flags.c_contiguous else data.copy()
+        source.device.synchronize()  # whoever computed it did so on a stream of their own
+    backend.copy(target, source)
+    backend.synchronize()  # the caller may change or free it next
+
+
+def bind_sizes(tensors: Sequence[Value], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The size of each symbol, once every fed shape is seen to fit its tensor."""
+    sizes: dict[str, int] = {}
+    givers: dict[str, Value] = {}
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        if len(shape) != tensor.ndim:
+            raise _misfit(tensor, shape)
+        for dim, size in zip(tensor.shape, shape, strict=True):
+            name = None if isinstance(dim, int) else dim.symbol
+            if name is not None and sizes.setdefault(name, size) != size:
+                first = givers.get(name, tensor)
+                raise FedShapeError(
+                    f"The size {dim} is {sizes[name]} in the feed for {name_of(first)}, but {size} "
+                    f"in the feed for {name_of(tensor)}.\n{lines_of([first, tensor])}\n"
+                    "Feed equal sizes, or give the two dims different names."
+                )
+            if name is not None:
+                givers.setdefault(name, tensor)
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        for dim, size in zip(tensor.shape, shape, strict=True):
+            _solve(dim, size, sizes)
+            if dims.substitute(dim, sizes) != size:
+                raise _misfit(tensor, shape)
+    return sizes
+
+
+def missing_feeds(placeholders: Sequence[Value]) -> FeedError:
+    """The error for placeholders that a step needs and was not given."""
+    listed = ", ".join(f"{name_of(x)} {dims.show(x.shape)}" for x in placeholders)
+    return FeedError(
+        f"This run needs a feed for {listed}.\n{lines_of(placeholders)}\n"
+        f"Add it to the feeds, as in {{{name_of(placeholders[0])}: array}}."
+    )
+
+
+def _solve(dim: dims.Dim, size: int, sizes: dict[str, int]) -> None:
+    """Bind the one unknown symbol of a dim such as `8*batch`, for a fed tensor that is computed."""
+    left = dims.substitute(dim, sizes)
+    if len(unknown := dims.symbols(left)) == 1:
+        (name,) = unknown
+        start, end = (int(dims.substitute(left, {name: n})) for n in (0, 64))
+        sizes[name] = max(0, (size - start) * 64 // (end - start or 1))
+
+
+def _misfit(tensor: Value, shape: tuple[int, ...]) -> FedShapeError:
+    one_example = len(shape) == tensor.ndim - 1
+    return FedShapeError(
+        f"{name_of(tensor)} is {dims.show(tensor.shape)}, but was given an array of shape "
+        f"{shape}.\n{lines_of([tensor])}\n"
+        + (
+            "For a single example, add an axis: array[None]."
+            if one_example
+            else "Reshape the array."
+        )
+    )

@@ -1,0 +1,89 @@
+"""The values of variables. They belong to a session; a `Variable` holds only its first one."""
+
+from __future__ import annotations
+
+import weakref
+
+from nbflow.backends.protocol import DeviceArray
+from nbflow.ir.errors import GraphError
+from nbflow.ir.messages import lines_of, name_of
+from nbflow.ir.types import Array
+from nbflow.ops.core.tensor import Variable
+from nbflow.runtime.feeds.conversion import deliver
+from nbflow.runtime.memory.devices import Block, Device
+
+_changed: weakref.WeakSet[Variable] = weakref.WeakSet()
+"""The variables that some session has trained or assigned."""
+
+
+class Home:
+    """The one buffer of a variable. Compiled code holds its address, so it never moves."""
+
+    def __init__(self, device: Device, value: Array) -> None:
+        self.device = device
+        self.block = Block(device, value.nbytes, cached=False)
+        self.array: DeviceArray = self.block.array(0, value.shape, value.dtype)
+        deliver(device.backend, self.array, value)
+
+    def free(self) -> None:
+        """Give the memory back now, whatever still refers to this home."""
+        self.array = None
+        self.block.free()
+
+
+class State:
+    """A variable is at home on a device, parked on the host, or not yet used."""
+
+    def __init__(self) -> None:
+        self.homes: weakref.WeakKeyDictionary[Variable, Home] = weakref.WeakKeyDictionary()
+        self._parked: weakref.WeakKeyDictionary[Variable, Array] = weakref.WeakKeyDictionary()
+
+    def __contains__(self, variable: Variable) -> bool:
+        return variable in self.homes or variable in self._parked
+
+    def variables(self) -> list[Variable]:
+        return [*self.homes, *self._parked]
+
+    def home(self, variable: Variable, device: Device, value: Array | None = None) -> Home:
+        """The variable's buffer, which is made and filled at its first use."""
+        if variable not in self.homes:
+            value = self._parked.get(variable, variable.initial) if value is None else value
+            self.homes[variable] = Home(device, value)
+            self._parked.pop(variable, None)
+        return self.homes[variable]
+
+    def read(self, variable: Variable) -> Array:
+        """A copy of the value. A variable that only another session has trained is refused."""
+        if home := self.homes.get(variable):
+            return home.device.backend.download(home.array)
+        if variable in _changed and variable not in self._parked:
+            raise GraphError(
+                f"{name_of(variable)} has been trained in another session, and never used in this "
+                f"one, which would give its untrained value.\n{lines_of([variable])}\n"
+                "Pass the session that trained it as session=."
+            )
+        return self._parked.get(variable, variable.initial).copy()
+
+    def write(self, variable: Variable, value: Array) -> None:
+        """Set a variable to an array of its shape and type."""
+        if home := self.homes.get(variable):
+            home.device.backend.upload(home.array, value)
+        else:
+            self._parked[variable] = value.copy()
+        self.note_change(variable)
+
+    @staticmethod
+    def note_change(variable: Variable) -> None:
+        _changed.add(variable)
+
+    def park(self, variable: Variable) -> None:
+        """Move a value to the host. No program may refer to its home any more."""
+        if variable in self.homes:
+            self._parked[variable] = self.read(variable)
+            self.homes.pop(variable).free()
+
+    def discard(self, variable: Variable) -> None:
+        """Forget a value. No program may refer to its home any more."""
+        self._parked.pop(variable, None)
+        if home := self.homes.pop(variable, None):
+            home.free()

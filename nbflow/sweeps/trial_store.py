@@ -1,0 +1,117 @@
+"""Finished trials in a folder: a safetensors file each, named after its parameters."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+
+from nbflow.formats import checkpoint_file
+from nbflow.ir.errors import FormatError
+from nbflow.ir.graph import Op
+from nbflow.ir.messages import warn
+from nbflow.sweeps.trials import Trial
+from nbflow.train.monitoring.history import History
+
+
+class Shelf:
+    """`settings` are whatever else decides a trial's outcome, such as the seed."""
+
+    def __init__(
+        self, folder: Path, function: Callable[..., Any], trials: Sequence[Trial], *settings: Any
+    ) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # fail now, and not after the first trial
+        self._folder, self._code = folder, tokenize(_code_of(function))
+        self._files: dict[Trial, Path] = {}
+        repeats = Counter[str]()
+        for trial in trials:
+            token = tokenize(_lasting(trial.params), settings)[:16]
+            repeats[token] += 1
+            self._files[trial] = folder / f"trial-{token}-{repeats[token]}.safetensors"
+
+    def restore(self) -> None:
+        """Fill in each trial that the folder has."""
+        codes = set()
+        for trial, file in self._files.items():
+            try:
+                if file.exists():
+                    codes.add(_read(file, trial))
+            except FormatError as error:
+                warn(f"{error} The trial {trial.label} runs again.")
+        if codes - {self._code}:
+            warn(
+                f"Some trials in {self._folder} were made by a different version of the function, "
+                "and are used as they are. To run them again, give another folder."
+            )
+
+    def keep(self, trial: Trial) -> None:
+        """Write a finished trial. If that fails, the sweep goes on."""
+        arrays = {f"weights/{path}": array for path, array in trial.weights.items()}
+        if trial.history is not None:
+            arrays |= {f"history/{k}": array for k, array in trial.history.to_arrays().items()}
+        results = dict(trial.results)
+        for name, value in trial.results.items():
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                arrays[f"results/{name}"], results[name] = value, None
+        names = None if trial.history is None else list(trial.history.steps)
+        notes = {"label": trial.label, "code": self._code, "seconds": trial.seconds, "names": names}
+        try:
+            notes["results"] = json.loads(json.dumps(results, default=_listed))
+            checkpoint_file.write(self._files[trial], arrays, notes)
+        except (OSError, TypeError) as error:
+            warn(f"The trial {trial.label} was not saved, so it would run again: {error}")
+
+
+def _listed(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise TypeError(f"a folder keeps numbers, text and arrays, not a {type(value).__name__}.")
+    return value.tolist()
+
+
+def _read(file: Path, trial: Trial) -> str:
+    """Fill in `trial`, and return the token of the code that made it."""
+    contents = checkpoint_file.read(file)
+    contents.verify()
+    notes = contents.notes
+    if "code" not in notes:
+        raise FormatError(f"{file} was not written by a sweep.")
+    groups: dict[str, dict[str, Any]] = {"weights": {}, "history": {}, "results": {}}
+    for key, array in contents.arrays.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = array
+    if notes["names"]:
+        trial.history = History.from_arrays(groups["history"], notes["names"])
+    trial.results, trial.weights = notes["results"] | groups["results"], groups["weights"]
+    trial.seconds, trial.status = notes["seconds"], "finished"
+    return notes["code"]
+
+
+def _lasting(value: Any) -> Any:
+    """Functions by name, since the pickle of one from a cell differs in each kernel."""
+    if isinstance(value, Mapping):
+        return sorted((repr(name), _lasting(part)) for name, part in value.items())
+    if isinstance(value, list | tuple):
+        return [_lasting(part) for part in value]
+    if isinstance(value, Op):
+        return repr(value)
+    named = inspect.isfunction(value) or inspect.isclass(value)
+    if named and "<" not in value.__qualname__:
+        return f"<{value.__module__}.{value.__qualname__}>"
+    return repr(value) if isinstance(value, str | int | float | None) else value
+
+
+def _code_of(function: Any) -> Any:
+    """What a function does, without its line numbers and its file."""
+    code = getattr(getattr(function, "func", function), "__code__", function)
+    if not inspect.iscode(code):
+        return type(code).__name__
+    constants = [_code_of(c) if inspect.iscode(c) else c for c in code.co_consts]
+    return code.co_code, code.co_names, constants

@@ -1,0 +1,228 @@
+"""Ways of getting batches into steps. The fastest keeps the data on the device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Generator, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from nbflow import ops
+from nbflow.ir import origin
+from nbflow.ir.graph import Value
+from nbflow.ir.types import INT64, Array
+from nbflow.ops.core.tensor import Tensor, Variable
+from nbflow.ops.shapes.gather_scatter import gather_op
+from nbflow.ops.shapes.slicing import slice_along
+from nbflow.runtime.feeds.conversion import as_array, as_feed, deliver
+from nbflow.runtime.feeds.resident import Resident
+from nbflow.runtime.session import Session
+from nbflow.train.data.forms import Batches, Columns, Table, exhausted
+
+_PREFETCH_BYTES = 4 << 20
+_MOST_TO_COPY = 1 << 30
+"""A copy is converted in the host's memory, which a larger memory map should be kept out of."""
+
+
+class Batch(NamedTuple):
+    size: int
+    feeds: Columns
+    steps: float = 1
+    """How many steps in a row take these same feeds."""
+
+
+class Source:
+    """Gives the feeds of each step of a pass. This base class gives all its data in one batch."""
+
+    length: int | None = 1
+    """How many batches a pass has."""
+    usual_size = 0
+    """A smaller batch is the short last one."""
+    layout: Hashable = None
+    """Sources with equal layouts can share compiled steps."""
+
+    def __init__(self, session: Session, table: Table | None, whole: Columns) -> None:
+        self.session, self.table, self.whole = session, table, whole
+        self.replacements: dict[Value, Value] = {}
+        """What a step's graph reads in the place of each fed tensor."""
+        self.updates: dict[Variable, Tensor] = {}
+        self._batch: Batch | None = None
+
+    def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
+        """A pass through the rows in `order`, or as they are, from the batch numbered `first`."""
+        if self._batch is None:
+            columns = put_all(self.session, self.table.columns) if self.table else {}
+            self._batch = Batch(self.table.rows if self.table else 1, self.whole | columns)
+        yield from [self._batch][first:]
+
+    def replay(self, rows: Array | slice) -> dict[Tensor, Array]:
+        """On the host, the feeds of a step that took these rows of the table."""
+        columns = self.table.columns if self.table else {}
+        feeds = {x: self._on_host(x, data, slice(None)) for x, data in self.whole.items()}
+        return feeds | {x: self._on_host(x, data, rows) for x, data in columns.items()}
+
+    def close(self, keep: bool) -> None:
+        """Let go of the data. With `keep`, what is cheap to hold may wait for the next fit."""
+        self.table, self.whole, self._batch = None, {}, None
+
+    def _on_host(self, x: Tensor, data: Array | Resident, rows: Array | slice) -> Array:
+        array = self.session.read([data.variable])[0] if isinstance(data, Resident) else data
+        return as_array(x, array[rows] if array.ndim else array)
+
+
+class Streamed(Source):
+    """Rows are gathered on the host, a few megabytes ahead, by another thread."""
+
+    def __init__(self, session: Session, table: Table, whole: Columns, size: int) -> None:
+        super().__init__(session, table, whole)
+        self.length, self.usual_size = math.ceil(table.rows / size), size
+
+    def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
+        table, size = self.table, self.usual_size
+        assert table
+        span = size * max(1, _PREFETCH_BYTES * table.rows // (size * table.nbytes or 1))
+
+        def read(start: int) -> Columns:
+            part = slice(start, start + span)
+            return table.take(part if order is None else order[part])
+
+        with ThreadPoolExecutor(1, "nbflow-prefetch") as reader:
+            ahead = None
+            for start in range(first * size, table.rows, span):
+                chunk = ahead.result() if ahead else read(start)
+                ahead = reader.submit(read, start + span) if start + span < table.rows else None
+                count = min(span, table.rows - start)
+                for at in range(0, count, size):
+                    feeds = {x: rows[at : at + size] for x, rows in chunk.items()}
+                    yield Batch(min(size, count - at), self.whole | feeds)
+
+
+class OnDevice(Source):
+    """Batches are gathered from a copy on the device, so the host has nothing to send.
+
+    A batch is a variable that the step before it has filled, as are the row numbers of the next.
+    That keeps both gathers off a GPU's critical path, and a vetoed step does not move on.
+    """
+
+    def __init__(self, session: Session, table: Table, whole: Columns, size: int) -> None:
+        super().__init__(session, table, whole)
+        self.length = length = math.ceil(table.rows / size)
+        self.usual_size, self.layout = size, object()
+        self._stores = put_all(session, table.columns)
+        self._made_here = not any(isinstance(c, Resident) for c in table.columns.values())
+        self._order, self._rows, self._next = (
+            ops.variable(np.zeros(shape, INT64), INT64, name, trainable=False)
+            for name, shape in (("order", (length + 2, size)), ("rows", size), ("next_batch", ()))
+        )
+        self.updates = {self._rows: gather_op(self._order, self._next), self._next: self._next + 1}
+        for x, store in self._stores.items():
+            with origin.within(device=store.variable.node.origin.device):
+                empty = np.zeros((size, *store.shape[1:]), x.dtype)
+                batch = ops.variable(empty, x.dtype, "batch", trainable=False)
+                self.updates[batch] = gather_op(store.variable, self._rows)
+                self.replacements[x] = slice_along(batch, 0, 0, x.shape[0])
+                self.replacements[x].label = x.label
+        self._advance = session.compile([], updates=self.updates)
+        self._advance.warns_if_stale = False
+
+    def refill(self, table: Table, whole: Columns, size: int) -> bool:
+        """Take other data of the same shapes, so that nothing is compiled again."""
+        stores, columns = self._stores, table.columns
+        shapes = [[(x, data.shape) for x, data in part.items()] for part in (stores, columns)]
+        if size != self.usual_size or shapes[0] != shapes[1]:
+            return False
+        for x, data in columns.items():
+            if data is not stores[x] and (isinstance(data, Resident) or not self._made_here):
+                return False
+        _idle.discard(self)
+        with self.session.lock:
+            self.session.synchronize()
+            for x, store in stores.items() if self._made_here else ():
+                home = self.session.home_of(store)
+                deliver(home.device.backend, home.array, as_feed(x, columns[x]))
+        self.table, self.whole = table, whole
+        return True
+
+    def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
+        assert self.table and self.length
+        rows, size = self.table.rows, self.usual_size
+        numbers = np.zeros(self._order.sizes, INT64)
+        numbers.reshape(-1)[:rows] = np.arange(rows) if order is None else order
+        self.session.write(
+            {self._order: numbers, self._rows: numbers[first], self._next: first + 1}
+        )
+        self._advance()
+        if first < rows // size:
+            yield self._sized(size)._replace(steps=rows // size - first)
+        if rows % size and first < self.length:
+            yield self._sized(rows % size)
+
+    def close(self, keep: bool) -> None:
+        super().close(keep)
+        limit = self.session.devices[0].memory_limit_bytes if keep else 0
+        if sum(store.nbytes for store in self._stores.values()) < limit // 8:
+            _idle.add(self)
+        else:
+            _idle.discard(self)
+            self._stores = {}
+
+    def _sized(self, size: int) -> Batch:
+        """The graph no longer reads the fed tensors. These feeds only give their dims a size."""
+        shapes = {
+            x: np.broadcast_to(np.zeros((), x.dtype), (size, *store.shape[1:]))
+            for x, store in self._stores.items()
+        }
+        return Batch(size, self.whole | shapes)
+
+
+class Iterated(Source):
+    """The user's own batches. The next one is made while the device works on the last."""
+
+    def __init__(self, session: Session, batches: Batches, whole: Columns) -> None:
+        super().__init__(session, None, whole)
+        self.length, self._batches = batches.length, batches
+
+    def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
+        empty = not first
+        for table in itertools.islice(self._batches, 0 if self._batches.once else first, None):
+            self.session.synchronize()  # if the last step failed, its batch is still at hand
+            self.table, empty = table, False
+            yield Batch(table.rows, self.whole | table.columns)
+        if empty:
+            raise exhausted()
+
+
+_idle: weakref.WeakSet[OnDevice] = weakref.WeakSet()
+"""The sources whose copies wait on a device, until their trainer or another starts a fit."""
+
+
+def open_source(
+    session: Session, data: Table | Batches | None, whole: Columns, size: int | None, copy: bool
+) -> Source:
+    """A source of batches of `size` rows. With `copy`, the data goes to the device if it fits."""
+    if isinstance(data, Batches):
+        return Iterated(session, data, whole)
+    if data is None or size is None or size >= data.rows:
+        return Source(session, data, whole)
+    there = any(isinstance(column, Resident) for column in data.columns.values())
+    if there or (copy and data.nbytes <= min(session.devices[0].room // 3, _MOST_TO_COPY)):
+        return OnDevice(session, data, whole, size)
+    return Streamed(session, data, whole, size)
+
+
+def drop_idle(session: Session) -> None:
+    """Free the copies that earlier fits have left on this session's devices."""
+    for source in [source for source in _idle if source.session is session]:
+        source.close(keep=False)
+
+
+def put_all(session: Session, columns: Columns) -> dict[Tensor, Resident]:
+    """The same data on the device, in the types of its tensors."""
+    return {
+        x: session.converted(c, x) if isinstance(c, Resident) else session.put(as_feed(x, c))
+        for x, c in columns.items()
+    }
