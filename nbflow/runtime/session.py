@@ -154,9 +154,9 @@ class Session:
         weakref.finalize(resident, self.programs.dropped.append, resident.variable)
         return resident
 
-    def home_of(self, resident: Resident) -> Home:
+    def buffer_of(self, resident: Resident) -> Home:
         """Where resident data is now. The caller holds the lock."""
-        home = self.state.homes.get(resident.variable)
+        home = self.state.buffers.get(resident.variable)
         return home or moving.house(resident.variable, None, self.setup, self.state, self.programs)
 
     def converted(self, resident: Resident, tensor: Value) -> Resident:
@@ -217,7 +217,7 @@ class Session:
             self.programs.free_dropped()
             moving.check_move(old, new, self.state, self.programs)
             with uninterrupted():
-                variables = list(self.state.homes)
+                variables = list(self.state.buffers)
                 try:
                     self._move(variables, new)
                 except Exception:
@@ -230,14 +230,14 @@ class Session:
             self.synchronize()
             self.programs.free_dropped()
             self.programs.evict()
-            for variable in list(self.state.homes):
+            for variable in list(self.state.buffers):
                 self.state.park(variable)
 
     def retire(self, cell: origin.CellRun) -> None:
         """Take what an earlier run of a cell built off the devices. Its values are kept."""
         with self.lock:
             self.setup.executor.wait()
-            stale = [v for v in self.state.homes if v.node.origin.cell is cell]
+            stale = [v for v in self.state.buffers if v.node.origin.cell is cell]
             self.programs.evict(
                 lambda cut, program: (
                     cell in cut.cells or not program.plan.variables.keys().isdisjoint(stale)

@@ -164,7 +164,7 @@ class Step:
             if cell.replaced and self.warns_if_stale:
                 warn(_stale(cell), StaleGraphWarning)
         return [
-            self.session.home_of(data[n]) if type(data[n]) is Resident else data[n]
+            self.session.buffer_of(data[n]) if type(data[n]) is Resident else data[n]
             for n in cut.used
         ]
 

@@ -36,7 +36,7 @@ def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
         with origin.inheriting(origin.of_call(function.__name__)):
             return function(*args, **options)
 
-    call.__module__ = __package__  # where pickle finds it
+    call.__module__ = "nbflow.ops"  # where pickle finds it
     return call
 
 

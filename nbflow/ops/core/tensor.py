@@ -95,7 +95,7 @@ class Tensor(Value):
 
     def __getitem__(self, index: Any) -> Tensor:
         with origin.inheriting(origin.of_call("index")):
-            return ops.indexing.getitem(self, index)
+            return ops.shapes.indexing.getitem(self, index)
 
     def __setitem__(self, index: Any, values: Any) -> NoReturn:
         raise DTypeError(

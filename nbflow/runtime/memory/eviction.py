@@ -88,7 +88,7 @@ def needs_of(plan: Plan, setup: Setup, state: State) -> dict[Device, int]:
     """The bytes that loading `plan` would add to each device."""
     needs = {setup.devices[name]: arena.nbytes for name, arena in plan.arenas.items()}
     for variable, buffer in plan.variables.items():
-        if variable not in state.homes:
+        if variable not in state.buffers:
             device = setup.devices[buffer.device]
             needs[device] = needs.get(device, 0) + buffer.nbytes
     return needs

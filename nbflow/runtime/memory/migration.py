@@ -44,7 +44,7 @@ def house(
     device, nbytes = setup.devices[setup.place(variable.node)], variable.initial.nbytes
     setup.executor.wait([device.name])
     if programs.make_room({device: nbytes}):
-        there = [other for other, home in state.homes.items() if home.device is device]
+        there = [other for other, home in state.buffers.items() if home.device is device]
         remedy = "Feed it in batches, or raise the limit with configure."
         raise OutOfMemoryError(shortage("This data", device, nbytes, there, remedy))
     home = state.home(variable, device, data)
@@ -71,14 +71,14 @@ def _too_little(device: Device, variables: Sequence[Variable]) -> LimitError:
 def _obstacle(state: State, old: Setup, new: Setup) -> DeviceError | None:
     for variable in state.variables():
         node = variable.node
-        stale = node.origin.cell and node.origin.cell.replaced and variable not in state.homes
+        stale = node.origin.cell and node.origin.cell.replaced and variable not in state.buffers
         if not stale and old.find(node) and not new.find(node):
             return DeviceError(
                 f"{name_of(variable)} is placed on {node.origin.device}, but the new devices would "
                 f"be {', '.join(new.devices)}.\n{lines_of([variable])}\n{_KEPT} Keep that device, "
                 "or let its variables move with nf.DeviceConfig(soft_placement=True)."
             )
-    for device, variables in _by_device(list(state.homes), new).items():
+    for device, variables in _by_device(list(state.buffers), new).items():
         if _total_bytes(variables) > device.memory_limit_bytes:
             return _too_little(device, variables)
     return None

@@ -35,26 +35,26 @@ class State:
     """A variable is at home on a device, parked on the host, or not yet used."""
 
     def __init__(self) -> None:
-        self.homes: weakref.WeakKeyDictionary[Variable, Home] = weakref.WeakKeyDictionary()
+        self.buffers: weakref.WeakKeyDictionary[Variable, Home] = weakref.WeakKeyDictionary()
         self._parked: weakref.WeakKeyDictionary[Variable, Array] = weakref.WeakKeyDictionary()
 
     def __contains__(self, variable: Variable) -> bool:
-        return variable in self.homes or variable in self._parked
+        return variable in self.buffers or variable in self._parked
 
     def variables(self) -> list[Variable]:
-        return [*self.homes, *self._parked]
+        return [*self.buffers, *self._parked]
 
     def home(self, variable: Variable, device: Device, value: Array | None = None) -> Home:
         """The variable's buffer, which is made and filled at its first use."""
-        if variable not in self.homes:
+        if variable not in self.buffers:
             value = self._parked.get(variable, variable.initial) if value is None else value
-            self.homes[variable] = Home(device, value)
+            self.buffers[variable] = Home(device, value)
             self._parked.pop(variable, None)
-        return self.homes[variable]
+        return self.buffers[variable]
 
     def read(self, variable: Variable) -> Array:
         """A copy of the value. A variable that only another session has trained is refused."""
-        if home := self.homes.get(variable):
+        if home := self.buffers.get(variable):
             return home.device.backend.download(home.array)
         if variable in _changed and variable not in self._parked:
             raise GraphError(
@@ -66,7 +66,7 @@ class State:
 
     def write(self, variable: Variable, value: Array) -> None:
         """Set a variable to an array of its shape and type."""
-        if home := self.homes.get(variable):
+        if home := self.buffers.get(variable):
             home.device.backend.upload(home.array, value)
         else:
             self._parked[variable] = value.copy()
@@ -78,12 +78,12 @@ class State:
 
     def park(self, variable: Variable) -> None:
         """Move a value to the host. No program may refer to its home any more."""
-        if variable in self.homes:
+        if variable in self.buffers:
             self._parked[variable] = self.read(variable)
-            self.homes.pop(variable).free()
+            self.buffers.pop(variable).free()
 
     def discard(self, variable: Variable) -> None:
         """Forget a value. No program may refer to its home any more."""
         self._parked.pop(variable, None)
-        if home := self.homes.pop(variable, None):
+        if home := self.buffers.pop(variable, None):
             home.free()

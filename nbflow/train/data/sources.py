@@ -142,7 +142,7 @@ class OnDevice(Source):
         with self.session.lock:
             self.session.synchronize()
             for x, store in stores.items() if self._made_here else ():
-                home = self.session.home_of(store)
+                home = self.session.buffer_of(store)
                 deliver(home.device.backend, home.array, as_feed(x, columns[x]))
         self.table, self.whole = table, whole
         return True
