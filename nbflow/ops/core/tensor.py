@@ -94,8 +94,10 @@ class Tensor(Value):
         return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def __getitem__(self, index: Any) -> Tensor:
+        from nbflow.ops.shapes.indexing import getitem
+
         with origin.inheriting(origin.of_call("index")):
-            return ops.shapes.indexing.getitem(self, index)
+            return getitem(self, index)
 
     def __setitem__(self, index: Any, values: Any) -> NoReturn:
         raise DTypeError(
