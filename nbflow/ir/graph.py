@@ -28,7 +28,7 @@ class Kind(enum.Enum):
     VIEW = enum.auto()  # rearranges all of its operand; `scalar(index, shape)` is the index to read
     WINDOW = enum.auto()  # a view that may skip elements
     INDEXED = enum.auto()  # `scalar(index, *operands)` reads its operands wherever it likes
-    REDUCTION = enum.auto()  # folds the axes in `axes` with the primitive named by `scalar()`
+    REDUCTION = enum.auto()  # reduces the axes in `axes` with the primitive named by `scalar()`
     CONTRACTION = enum.auto()  # a sum of products of two operands
     SCATTER = enum.auto()  # writes rows at positions that are data
     COMPOSITE = enum.auto()  # `expand` rewrites it in other ops
@@ -66,7 +66,7 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """All there is to know about one operation. Each rule gets the node's attributes by keyword."""
+    """The rules that define one operation. Each gets the node's attributes by keyword."""
 
     name: str
     kind: Kind

@@ -1,4 +1,4 @@
-"""Op records by family, and the functions that build nodes from them. `__all__` is public."""
+"""Every op, by family. Start at `families.py` and `elementwise/`. `__all__` is public."""
 
 import inspect
 

@@ -37,9 +37,9 @@ def threefry(counter: Any, key: Any, rounds: int = _ROUNDS) -> tuple[Any, Any]:
     keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
     a, b = counter.astype(UINT32) + keys[0], (counter >> 32).astype(UINT32) + keys[1]
     for done in range(1, rounds + 1):
-        turn = _ROTATIONS[(done - 1) % 8]
+        bits = _ROTATIONS[(done - 1) % 8]
         a = a + b
-        b = ((b << turn) | (b >> (32 - turn))) ^ a
+        b = ((b << bits) | (b >> (32 - bits))) ^ a
         if done % 4 == 0:
             a, b = a + keys[done // 4 % 3], b + keys[(done // 4 + 1) % 3] + done // 4
     return a, b
@@ -65,7 +65,7 @@ draw_op = composite(
 
 
 def _words(shape: Any, seed: int | None, count: int) -> list[Tensor]:
-    """The key is data, not a literal, so that all draws of one shape share a kernel."""
+    """`count` random words. The key is data, so that all draws of one shape share a kernel."""
     stream = seeds.generator() if seed is None else np.random.default_rng(seeds.checked(seed))
     key, now = constant_op(value=np.array(stream.integers(2**63), INT64)), tick()
     key.label = "key"

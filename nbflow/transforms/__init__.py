@@ -1,4 +1,4 @@
-"""Functions from graph to graph: gradients and control flow. `__all__` is public."""
+"""Functions from graph to graph: derivatives and control flow. Start at `gradients.py`."""
 
 from nbflow.transforms.branches import cond
 from nbflow.transforms.custom import custom_gradient

@@ -22,7 +22,7 @@ _TICK_STRIDE = 0x5851F42D4C957F2D
 
 
 class Trace:
-    """Tells the nodes that are built from now on from the older ones, which a body captures."""
+    """Marks where a body starts: nodes built later are in it, and older ones are captured."""
 
     def __init__(self) -> None:
         self._outside = OlderThan(next_serial())
@@ -65,7 +65,7 @@ def abstracted(
 
 
 def parameter(like: Value, label: str | None = None, *, row: bool = False) -> Tensor:
-    """What stands for `like` in a body, or for one `row` of it."""
+    """A body's parameter with the type of `like`, or of one `row` of it."""
     stand_in = placeholder_op(shape=like.shape[row:], dtype=like.dtype)
     stand_in.label = label
     return stand_in

@@ -55,7 +55,7 @@ def _alike(a: Any, b: Any, peers: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _apply(flag: Value, operands: Sequence[Value], both: Function) -> tuple[Tensor, ...]:
-    """`both` has the results of the true branch, and then those of the false one."""
+    """Build the node. `both` has the results of the true branch, and then of the false one."""
     half = len(both.results) // 2
     if_true, if_false = (
         both._replace(results=r) for r in (both.results[:half], both.results[half:])

@@ -45,7 +45,7 @@ class Carry:
         return new
 
     def settled(self, build: Callable[[], _T]) -> _T:
-        """What `build` returns. It starts again if a plain 0 in `init` turns out to be a float."""
+        """Call `build`, and again whenever a plain 0 in `init` turns out to be a float."""
         while True:
             try:
                 return build()

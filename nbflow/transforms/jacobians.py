@@ -1,4 +1,4 @@
-"""Whole matrices of derivatives, and products with the Hessian."""
+"""Jacobians, Hessians and Hessian-vector products."""
 
 from __future__ import annotations
 

@@ -23,8 +23,8 @@ from nbflow.transforms.gradients import backpropagate, influenced_by, or_zeros
 _MOST_TERMS = 32
 
 
-class Loop(NamedTuple):
-    """A scan, with its inputs sorted by their roles."""
+class Scan(NamedTuple):
+    """The body and inputs of a scan node, with the inputs sorted by their roles."""
 
     body: Function
     carries: Sequence[Value]
@@ -34,7 +34,7 @@ class Loop(NamedTuple):
     reverse: bool
 
     @classmethod
-    def of(cls, inputs: Sequence[Value], *, carries: int, sequences: int, **attrs: Any) -> Loop:
+    def of(cls, inputs: Sequence[Value], *, carries: int, sequences: int, **attrs: Any) -> Scan:
         """From the inputs and the attributes of a node."""
         last = carries + sequences
         parts = inputs[:carries], inputs[carries:last], inputs[last:]
@@ -56,18 +56,18 @@ class Loop(NamedTuple):
         return self.body.parameters[len(self.carries) + len(self.sequences) :]
 
 
-def worth_saving(loop: Loop) -> list[Value]:
+def worth_saving(loop: Scan) -> list[Value]:
     """The values in the body that the backward loop reads from stacks."""
     costly = [n for n in ordered(loop.body.results) if n.op.kind in (Kind.CONTRACTION, Kind.HOST)]
     return [*loop.state, *(y for node in costly for y in node.outputs)]
 
 
 def scan_gradient(
-    loop: Loop,
+    loop: Scan,
     outputs: Sequence[Value],
     gs: Sequence[Tensor | None],
     needed: Sequence[bool],
-    apply: Callable[[Loop], list[Any]],
+    apply: Callable[[Scan], list[Any]],
 ) -> list[Tensor | None]:
     """The gradient of each input of `loop`, given `gs` for its `outputs`."""
     body, split = loop.body, len(loop.carries)
@@ -99,7 +99,7 @@ def scan_gradient(
     state, start, following = ([carry[part] for carry in carries.values()] for part in range(3))
     backward = bodies.abstracted(state, [*sequences, *loop.fixed], [*following, *ys])
     inputs = start, list(sequences.values()), loop.captures
-    results = apply(Loop(backward, *inputs, loop.length, not loop.reverse))
+    results = apply(Scan(backward, *inputs, loop.length, not loop.reverse))
 
     found = dict(zip(carries, results, strict=False))
     stacks = dict(zip(ys, results[len(carries) :], strict=True))
@@ -111,7 +111,7 @@ def scan_gradient(
 
 
 def _through_body(
-    loop: Loop, gs: Sequence[Tensor | None], needed: Sequence[bool]
+    loop: Scan, gs: Sequence[Tensor | None], needed: Sequence[bool]
 ) -> tuple[list[Any], dict[Value, Tensor]]:
     """A stand-in for the gradient of each result that has one, and the parameters' gradients.
 

@@ -24,7 +24,7 @@ from nbflow.support import trees
 from nbflow.transforms import bodies
 from nbflow.transforms.carries import Carry
 from nbflow.transforms.gradients import CARRY_MASKS
-from nbflow.transforms.scan_gradient import Loop, scan_gradient, worth_saving
+from nbflow.transforms.scan_gradient import Scan, scan_gradient, worth_saving
 
 
 def scan(
@@ -59,13 +59,13 @@ def scan(
         ys, stacked = trees.flatten(returned[1])
         results = [*carry.following(returned[0]), *map(as_tensor, ys)]
         body, captures = trace.close([*state, *rows], trace.redrawn(results, rows[-1]))
-        outputs = apply(Loop(body, carry.start, sequences, captures, count, bool(reverse)))
+        outputs = apply(Scan(body, carry.start, sequences, captures, count, bool(reverse)))
         return carry.tree(outputs[: len(state)]), trees.unflatten(stacked, outputs[len(state) :])
 
     return carry.settled(build)
 
 
-def apply(loop: Loop) -> list[Any]:
+def apply(loop: Scan) -> list[Any]:
     """The last carries and the stacks of `loop`, from a node that also saves for its gradient."""
     loop = _hoisted(loop)
     body, split = loop.body, len(loop.carries)
@@ -88,7 +88,7 @@ def apply(loop: Loop) -> list[Any]:
     return [*outputs[:split], *(stacks[y] for y in body.results[split:])]
 
 
-def _hoisted(loop: Loop) -> Loop:
+def _hoisted(loop: Scan) -> Scan:
     """The loop with the work that is the same in every iteration done once, before it.
 
     Element-wise work stays unless something heavier needs it: it fuses with what reads it, and
@@ -159,7 +159,7 @@ def _vjp(
     needed: Sequence[bool],
     **attrs: Any,
 ) -> list[Tensor | None]:
-    return scan_gradient(Loop.of(inputs, **attrs), outputs, gs, needed, apply)
+    return scan_gradient(Scan.of(inputs, **attrs), outputs, gs, needed, apply)
 
 
 scan_op = TensorOp("scan", Kind.SCAN, _infer, _reference, _vjp, many=True)

@@ -58,7 +58,7 @@ def while_loop(
 def _unbounded(
     carry: Carry, test: Callable[[_State], Tensor], advance: Callable[[_State], _State]
 ) -> tuple[Tensor, ...]:
-    """The last carry of the node counts the iterations, for random draws."""
+    """Build a loop without a bound. An added carry counts the iterations, for random draws."""
     start = [*carry.start, ops.constant(0, INT64)]
     trace, state = bodies.Trace(), carry.parameters()
     count = bodies.parameter(start[-1], "iteration")

@@ -1,6 +1,7 @@
 """Every row of the op table: its shape, its derivatives, and each back end."""
 
-import inspect
+import importlib
+import pkgutil
 
 import numpy as np
 import pytest
@@ -116,8 +117,11 @@ def test_every_op_has_a_row():
         used.update(ops_under(results))
         if row.random:
             used.update(ops_under(passes.expand(passes.specialise(results, {"n": 2}))))
-    modules = [module for _, module in inspect.getmembers(nf.ops, inspect.ismodule)]
-    modules += [module for _, module in inspect.getmembers(nf.transforms, inspect.ismodule)]
+    modules = [
+        importlib.import_module(found.name)
+        for package in (nf.ops, nf.transforms)
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
     records = {op for module in modules for op in vars(module).values() if isinstance(op, Op)}
     assert len(records) > 80
     assert sorted(op.name for op in records - used if op.kind is not Kind.INPUT) == []

@@ -1,4 +1,4 @@
-"""Ops that fold axes away."""
+"""Reductions: the sum, mean, maximum and so on over some axes of a tensor."""
 
 from __future__ import annotations
 
@@ -37,16 +37,14 @@ def spread(reduced: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 def reduction(
     name: str, *, primitive: str, reference: Rule, vjp: Rule, infer: Rule = reduced_type
 ) -> TensorOp:
-    """An op that folds `axes` with a scalar primitive: "add", "mul", "max" or "min"."""
+    """An op that reduces `axes` with a scalar primitive: "add", "mul", "max" or "min"."""
 
     def simplify(x: Tensor, *, axes: tuple[int, ...]) -> Tensor | None:
         trivial = builtins.all(x.shape[axis] == 1 for axis in axes)
         return reshape(x, reduced_type(x, axes=axes).shape) if trivial else None
 
-    def fold(x: Any, *, axes: tuple[int, ...]) -> Any:
-        return reference(x, axis=axes)
-
-    return TensorOp(name, Kind.REDUCTION, infer, fold, vjp, lambda: primitive, simplify=simplify)
+    rules = infer, lambda x, axes: reference(x, axis=axes), vjp, lambda: primitive
+    return TensorOp(name, Kind.REDUCTION, *rules, simplify=simplify)
 
 
 def reduce(op: TensorOp, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reading and writing at positions that are data. Public indexing is built on these."""
+"""The gather and scatter ops, which read and write at indices held in tensors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Regular sub-blocks of a tensor: cutting one out, setting one into a border, and joining them."""
+"""The slice, pad and concatenate ops, each of which is another's gradient."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nbflow import ops
 from nbflow.ir import dims
 from nbflow.ir.dims import Shape
 from nbflow.ir.graph import Kind, Value
@@ -95,9 +94,8 @@ broadcast_op = TensorOp(
     infer=_infer_broadcast,
     reference=lambda x, shape, axes: np.broadcast_to(x, shape),
     scalar=_locate_broadcast,
-    vjp=lambda g, y, x, shape, axes: reshape(ops.sum(g, axes), x.shape),
+    vjp=lambda g, y, x, shape, axes: reshape(g.sum(axes), x.shape),
 )
-
 
 flip_op = TensorOp(
     "flip",
