@@ -1,1 +1,1 @@
-"""Files that nbflow reads and writes: checkpoints, and ONNX models."""
+"""Files that nbflow reads and writes: checkpoints (start at `checkpoint.py`), and `onnx/`."""

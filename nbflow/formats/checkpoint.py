@@ -1,4 +1,4 @@
-"""`nf.save` and `nf.load`: variables by path, and for a trainer, all that it needs to go on."""
+"""`nf.save` and `nf.load`: checkpoints of a module's weights, or of a trainer's whole state."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class WrongShapeError(FormatError, ShapeError):
 
 
 class Snapshot(NamedTuple):
-    """What there is to save of a trainer."""
+    """The state of a trainer, ready to be saved."""
 
     variables: dict[str, Variable]
     arrays: dict[str, Array]
@@ -31,7 +31,7 @@ class Snapshot(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A `Snapshot`, read back and seen to fit."""
+    """The state of a trainer, read from a file and checked against its variables."""
 
     values: dict[Variable, Array]
     arrays: dict[str, Array]
@@ -44,7 +44,7 @@ class Saved(NamedTuple):
 
 @runtime_checkable
 class Resumable(Protocol):
-    """A `Trainer`, which this package may not import."""
+    """What `save` and `load` need of a `Trainer`, which this package may not import."""
 
     session: Session
 
@@ -129,7 +129,7 @@ def _snapshot(target: Any) -> Snapshot:
 
 
 def _misfits(variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> list[str]:
-    """Floats of any width fit each other, so that a model can go on in float64."""
+    """Where the arrays do not fit the variables. Floats of any width fit each other."""
     problems = []
     for key, variable in variables.items():
         if (array := arrays.get(key)) is None:

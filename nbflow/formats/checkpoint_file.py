@@ -18,7 +18,7 @@ VERSION = 1
 
 
 class Contents(NamedTuple):
-    """What a file holds."""
+    """The arrays and the metadata of a checkpoint file."""
 
     path: Path
     arrays: dict[str, Array]
@@ -33,7 +33,7 @@ class Contents(NamedTuple):
 
 
 def write(path: Path, arrays: Mapping[str, Array], notes: Mapping[str, Any]) -> None:
-    """The file appears whole or not at all."""
+    """Write a checkpoint file, which appears whole or not at all."""
     from safetensors.numpy import save
 
     arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
@@ -47,7 +47,7 @@ def write(path: Path, arrays: Mapping[str, Array], notes: Mapping[str, Any]) -> 
 
 
 def read(path: Path) -> Contents:
-    """The contents, not yet verified. Nothing in a file is ever run or unpickled."""
+    """Read a checkpoint file, without verifying it. Nothing in it is ever run or unpickled."""
     from safetensors import SafetensorError, safe_open
 
     with path.open("rb") as raw:  # this gives the usual errors for a missing file or a folder

@@ -1,4 +1,4 @@
-"""A module is a call and the variables that it uses."""
+"""`Module`, the base class of layers and models, and `Sequential`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbflow.ops.core.tensor import Variable
 
 
 class Module:
-    """Subclass it, keep variables and modules as attributes, and define `__call__`.
+    """A layer or a model: keep variables and modules as attributes, and define `__call__`.
 
     Each call is a scope, named after the attribute that holds the module. The outermost module
     that is called names its variables by their paths.

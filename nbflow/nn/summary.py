@@ -5,18 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbflow.ir import dims
 from nbflow.ir.messages import counted
 from nbflow.ops.core.tensor import Variable
 
-if TYPE_CHECKING:
-    from nbflow.nn.module import Module
 
-
-def describe(module: Module, kind: type[Module], outer: tuple[Module, ...] = ()) -> list[str]:
-    """One line for the module, and indented ones for its parts. Equal neighbours share theirs."""
+def describe(module: Any, kind: type[Any], outer: tuple[Any, ...] = ()) -> list[str]:
+    """The lines of a module's repr. `kind` is `Module`. Equal neighbours share their lines."""
     parts = list(_parts(vars(module), ""))
     own = [f"{path} {dims.show(x.shape)}" for path, x in parts if isinstance(x, Variable)]
     own += [f"{name}={x!r}" for name, x in vars(module).items() if _is_setting(name, x)]
@@ -42,7 +39,7 @@ def _is_setting(name: str, x: Any) -> bool:
 
 
 def _name(function: Any) -> str:
-    """An op has a `name`. A repr would not do: it may hold an address."""
+    """The name of a function or an op. A repr would not do: it may hold an address."""
     return str(getattr(function, "__name__", getattr(function, "name", type(function).__name__)))
 
 

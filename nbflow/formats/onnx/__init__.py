@@ -1,1 +1,1 @@
-"""ONNX models, in and out. Importing this package needs the `onnx` library."""
+"""ONNX import and export, which need the `onnx` library. Each starts at its `model.py`."""

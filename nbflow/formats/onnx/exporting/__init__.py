@@ -1,1 +1,1 @@
-"""Export: a graph is rewritten until only ONNX ops are left, and is then written out."""
+"""ONNX export: a graph is rewritten into ONNX ops, then written out. Start at `model.py`."""

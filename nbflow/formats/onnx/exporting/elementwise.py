@@ -1,4 +1,4 @@
-"""Rules for the ops that work element by element."""
+"""ONNX export rules for the ops that work element by element."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nbflow.transforms import scan
 
 
 def _applied(op_type: str, y: Tensor, *xs: Tensor, **attributes: Any) -> Tensor:
-    """ONNX broadcasts by itself, so the nodes that spell that out are left behind."""
+    """An element-wise ONNX node, without our broadcast nodes: ONNX broadcasts by itself."""
     operands = list(xs)
     for position, x in enumerate(xs):
         if x.node.op is native_op and x.node.attrs["op_type"] == "Expand":
@@ -50,7 +50,7 @@ def _expm1(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _log1p(y: Tensor, x: Tensor) -> Tensor:
-    """The last factor undoes the rounding of 1 + x."""
+    """log(1 + x). The last factor undoes the rounding of 1 + x."""
     rounded = 1 + x
     return ops.where(
         ops.equal(rounded, 1) | ops.equal(x, math.inf), x, ops.log(rounded) * (x / (rounded - 1))
@@ -67,12 +67,12 @@ def _arctan2(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _single_or(op_type: str, formula: Rule) -> Rule:
-    """For an op that onnxruntime has only in float32."""
+    """The rule for an op that onnxruntime has only in float32."""
     return lambda y, x: _applied(op_type, y, x) if x.dtype == FLOAT32 else formula(x)
 
 
 def _erf_series(x: Tensor) -> Tensor:
-    """A series of positive terms, by Horner's rule. Beyond 6, erf is 1 to the last bit."""
+    """erf as a series of positive terms, by Horner's rule. Beyond 6, it is 1 to the last bit."""
     x = ops.clip(x, -6, 6)
     odd = ops.constant(range(301, 1, -2), x.dtype)
     total, _ = scan(lambda rest, n: (1 + rest * (2 * x * x) / n, None), ops.ones_like(x), odd)

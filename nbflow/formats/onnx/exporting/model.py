@@ -1,4 +1,4 @@
-"""`export_onnx`."""
+"""`export_onnx`, which writes a graph and its weights to an ONNX file."""
 
 from __future__ import annotations
 

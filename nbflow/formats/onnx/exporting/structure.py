@@ -1,4 +1,4 @@
-"""Rules for the ops that move, fold and multiply whole tensors."""
+"""ONNX export rules for the ops that move, reduce and multiply whole tensors."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _gather(y: Tensor, x: Tensor, *indices: Tensor) -> Tensor:
 
 
 def _scatter(y: Tensor, table: Tensor, rows: Tensor, updates: Tensor, *, add: bool) -> Tensor:
-    """onnxruntime runs ScatterND on several threads, which race where a row is repeated."""
+    """A scatter that avoids ScatterND, whose threads in onnxruntime race on a repeated row."""
     at = ops.broadcast_to(ops.expand_dims(rows, 1), updates.shape)
     return native("ScatterElements", y.type, table, at, updates, reduction="add" if add else "none")
 
@@ -88,7 +88,7 @@ def _recurrence(y: Tensor, a: Tensor, b: Tensor, *, axis: int, start: int = 0) -
 
 
 def _draw(y: Tensor, key: Tensor, tick: Tensor, *, shape: Shape, word: int) -> Tensor:
-    """The runtime's own generator takes the place of the hash, since a model has no tick."""
+    """A random draw from the runtime's own generator, since an ONNX model has no tick."""
     unit = native("RandomUniformLike", Type(shape, FLOAT32), ops.zeros(shape, FLOAT32))
     return ops.minimum(ops.cast(unit * LEVELS, INT32), LEVELS - 1)
 

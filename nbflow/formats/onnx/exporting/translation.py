@@ -30,7 +30,7 @@ _FOR_ANY_TYPE = ("bitwise_", "cast", "invert", "logical_")
 
 
 def translate(values: Sequence[Value]) -> list[Value]:
-    """The same values in a step with training off."""
+    """The same values in ONNX's ops, with training off."""
     inference = prune(rewrite_everywhere(values, lambda: _without_training))
     if missing := dict.fromkeys(_untranslatable(inference)):
         raise UnsupportedError(
@@ -82,7 +82,7 @@ def _translated(node: Node, inputs: tuple[Any, ...]) -> Sequence[Value]:
 
 
 def _with_bodies(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-    """A rule may build a loop."""
+    """Translate the bodies of loops and branches too, since a rule may build one."""
     bodies = {
         name: body._replace(results=tuple(rewrite_everywhere(body.results, lambda: _translated)))
         for name, body in functions(node).items()
@@ -91,7 +91,7 @@ def _with_bodies(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
 
 
 def _widened(node: Node, inputs: tuple[Any, ...]) -> Value | None:
-    """Runtimes have little arithmetic for bools and bytes, so that is done in int32."""
+    """Arithmetic on bools and bytes, done in int32, since runtimes have little of it."""
     op, first = node.op, int(node.op.name == "where")
     computes = op.kind in _COMPUTING or op.name == "argmax"
     narrow = [n >= first and x.dtype in (BOOL, UINT8) for n, x in enumerate(inputs)]

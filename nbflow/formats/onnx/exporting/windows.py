@@ -1,4 +1,4 @@
-"""Rules for convolution and pooling.
+"""ONNX export rules for convolution and pooling.
 
 onnxruntime has these ops only for float32. In float64 they are written with gathers and products.
 """

@@ -23,7 +23,7 @@ Names = dict[Value, str]
 
 
 class Writer:
-    """Constants and sizes go into the outermost graph, where every body can see them."""
+    """Builds an ONNX graph. Constants and sizes go into the outermost, for every body to see."""
 
     def __init__(self, inputs: Names, taken: Sequence[str]) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -106,7 +106,7 @@ class Writer:
     def _loop(
         self, inputs: list[str], into: list[onnx.NodeProto], *, test: Function, body: Function
     ) -> Any:
-        """ONNX wants the test once before the loop, and then at the end of each step."""
+        """Write a Loop. ONNX wants the test once before it, and then after each iteration."""
 
         def tested(arguments: Sequence[str], nodes: list[onnx.NodeProto]) -> str:
             names = dict(zip(test.parameters, arguments, strict=True))
@@ -122,7 +122,7 @@ class Writer:
         return "Loop", ["", tested(inputs, into), *inputs[:own]], {"body": graph}
 
     def _body(self, body: Function, own: int, captured: Sequence[str]) -> onnx.GraphProto:
-        """The first `own` parameters are inputs. The rest are values of the graph around it."""
+        """A subgraph. The first `own` parameters are inputs, the rest values from around it."""
         inputs = [declared(self.fresh("state"), x.type) for x in body.parameters[:own]]
         names = dict(zip(body.parameters, [*(x.name for x in inputs), *captured], strict=True))
         nodes: list[onnx.NodeProto] = []
@@ -154,7 +154,7 @@ class Writer:
         return self._outer("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
     def _dim(self, dim: Dim) -> str:
-        """A tensor of one element."""
+        """The name of a tensor of one element, which holds a dim."""
         if isinstance(dim, int):
             return self._integers([dim])
         terms = []

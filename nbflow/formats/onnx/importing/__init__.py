@@ -1,1 +1,1 @@
-"""From an ONNX model to nbflow nodes. `converters` has a table for each family of ops."""
+"""ONNX import. Start at `model.py`; `converters/` has a table for each family of ONNX ops."""

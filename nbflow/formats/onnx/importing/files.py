@@ -53,7 +53,7 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
 
 
 def _whole(model: onnx.ModelProto, name: str, data: bytes) -> onnx.ModelProto:
-    """A file that is cut between two fields still decodes, but lacks what is written last."""
+    """Refuse a file that was cut between two fields: it decodes, but lacks what comes last."""
     if not model.graph.output:
         raise _not_a_model(name, "it has no graph with outputs", data)
     if not model.opset_import:

@@ -20,7 +20,7 @@ from nbflow.ops.core.tensor import Tensor, Variable
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImportedModel:
-    """The ends of an imported graph, each under its name in the file."""
+    """The inputs, outputs and variables of an ONNX model, each under its name in the file."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
@@ -70,7 +70,7 @@ def _placeholder(value: onnx.ValueInfoProto) -> Tensor:
 
 
 def _variables_under(results: list[Tensor]) -> dict[str, Variable]:
-    """In the order of the file. Two bodies may each have a weight of the same name."""
+    """The variables by name, in the file's order. Two bodies may use the same name."""
     found = [x for node in ordered(results) for x in node.outputs if isinstance(x, Variable)]
     named: dict[str, Variable] = {}
     for variable in sorted(found, key=lambda variable: variable.node.serial):

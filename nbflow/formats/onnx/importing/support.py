@@ -114,7 +114,7 @@ def is_function(schema: Schema) -> bool:
 
 
 def _is_outdated(schema: Schema) -> bool:
-    """An older opset is no obstacle for an op that has not changed since."""
+    """Whether an op has changed between its opset and the oldest that the converters read."""
     if schema.domain or schema.since_version >= OLDEST_OPSET:
         return False
     return bool(defs.get_schema(schema.name, OLDEST_OPSET).since_version > schema.since_version)

@@ -119,7 +119,7 @@ class Walk:
                 values[name] = results[position]
 
     def _check(self, node: onnx.NodeProto) -> None:
-        """The library checks counts and types. It cannot for a body, which needs its context."""
+        """Have onnx check a node's counts and types. It cannot for a node with a body."""
         if support.has_converter(node) and not any(a.HasField("g") for a in node.attribute):
             context = checker.C.CheckerContext()
             context.ir_version = onnx.IR_VERSION

@@ -77,7 +77,7 @@ class Weights:
         return ops.variable(array, array.dtype, name, trainable)
 
     def _merged_by_exporter(self, graph: onnx.GraphProto) -> dict[str, list[str]]:
-        """PyTorch stores equal weights once, such as all biases that are still zero.
+        """The names of the equal weights that PyTorch stored once, such as biases of zero.
 
         It names the others with Identity nodes. They have to be trained apart.
         """

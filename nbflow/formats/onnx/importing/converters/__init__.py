@@ -1,4 +1,4 @@
-"""A function for each ONNX op, which builds it from nbflow's.
+"""A converter for each ONNX op, which builds it from nbflow's. Start at `elementwise.py`.
 
 A converter takes the node's inputs in order, with `None` for one that is left out, and its
 attributes by keyword, in snake case. An attribute that it does not name is refused as unsupported.

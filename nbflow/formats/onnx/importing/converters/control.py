@@ -31,7 +31,7 @@ def _require_same_shapes(a: Sequence[Tensor], b: Sequence[Tensor], what: str) ->
 
 
 def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> Any:
-    """Exporters branch on ranks and sizes. Then only one branch is built, or even valid."""
+    """If. Exporters branch on ranks and sizes. Then only one branch is built, or even valid."""
     decided = known(condition)
     if decided is not None:
         return then_branch() if decided.item() else else_branch()

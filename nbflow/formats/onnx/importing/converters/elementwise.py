@@ -1,4 +1,4 @@
-"""Ops that work element by element."""
+"""Converters for the ONNX ops that work element by element."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 def _power(a: Tensor, b: Tensor) -> Tensor:
-    """The exponent may have any type. The result has that of the base."""
+    """Pow. The exponent may have any type. The result has that of the base."""
     dtype = a.dtype if a.dtype.kind == "f" else np.float64
     exponent = uniform_value(b) if not b.ndim else None
     result = ops.power(ops.cast(a, dtype), ops.cast(b, dtype) if exponent is None else exponent)
@@ -40,7 +40,7 @@ def _power(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
-    """A shift by the type's width or more, or by a negative count, leaves only the sign."""
+    """BitShift. A count that is negative, or the type's width or more, leaves only the sign."""
     width = 8 * x.dtype.itemsize
     powers = ops.constant(np.uint64(1) << np.arange(width - 1, dtype=np.uint64), np.int64)
     valid = (by >= 0) & (by < width)
@@ -60,12 +60,12 @@ def _is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 
 
 
 def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
-    """`saturate` and `round_mode` concern only 8-bit floats."""
+    """Cast. `saturate` and `round_mode` concern only 8-bit floats."""
     return ops.cast(x, dtype_of(to))
 
 
 def _arcsinh(x: Tensor) -> Tensor:
-    """In a form that is exact near zero, and has its slope there."""
+    """Asinh, in a form that is exact near zero, and has its slope there."""
     sign = ops.where(x < 0, ops.constant(-1, x.dtype), 1)
     size = sign * x
     return sign * ops.log1p(size + size * (size / (1 + ops.sqrt(1 + size * size))))
@@ -88,7 +88,7 @@ def _folding(op: Rule) -> Rule:
 
 
 def _keeping_type(op: Rule) -> Rule:
-    """For a function that ONNX also defines on integers."""
+    """The converter for a function that ONNX also defines on integers."""
 
     def convert(x: Tensor) -> Any:
         return op(x) if x.dtype.kind == "f" else ops.cast(op(ops.cast(x, np.float64)), x.dtype)

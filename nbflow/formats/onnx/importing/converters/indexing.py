@@ -1,4 +1,4 @@
-"""Ops that read or write at positions that are data."""
+"""Converters for the ONNX ops that read or write at positions that are data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Products and normalisations."""
+"""Converters for ONNX's products and normalisations."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _gemm(
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    """Integers times a whole factor stay exact."""
+    """A product with a factor. Integers times a whole factor stay exact."""
     if factor == 1:
         return x
     if x.dtype.kind == "f":
@@ -66,7 +66,7 @@ def _layer_norm(
 
 
 def _statistic(x: Tensor) -> Tensor:
-    """An exporter may store a variance and a scale as one tensor while both are all ones."""
+    """A running statistic, kept from training: an exporter may merge it with an equal scale."""
     return ops.constant(x.initial, x.dtype) if isinstance(x, Variable) and x.trainable else x
 
 

@@ -62,7 +62,7 @@ def _lstm(cell: _Cell, x: Tensor, h: Tensor, c: Tensor, *, input_forget: int = 0
     *gates, candidate = ops.split(x + h @ cell.weights.T + cell.bias, 4, -1)
 
     def gate(number: int, memory: Tensor) -> Tensor:
-        """Input, output and forget are 0, 1 and 2."""
+        """The value of a gate: input, output and forget are 0, 1 and 2."""
         if cell.peepholes is None:
             return f(cell.clip(gates[number]))
         return f(cell.clip(gates[number] + ops.split(cell.peepholes, 3)[number] * memory))
@@ -75,7 +75,7 @@ def _lstm(cell: _Cell, x: Tensor, h: Tensor, c: Tensor, *, input_forget: int = 0
 def _run(
     step: Callable[..., State], xs: Tensor, state: State, lengths: Tensor | None, reverse: bool
 ) -> tuple[State, Tensor]:
-    """Past the end of its sequence, an example keeps its state and gives zeros."""
+    """Run one direction. Past its end, an example keeps its state and gives zeros."""
 
     def whole(old: State, x: Tensor) -> tuple[State, Tensor]:
         new = step(x, *old)

@@ -1,4 +1,4 @@
-"""Ops that fold an axis, or run along one."""
+"""Converters for the ONNX ops that reduce an axis, or run along one."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nbflow.ops.shapes.slicing import slice_along
 from nbflow.transforms import scan
 
 
-def _reducing(fold: Rule) -> Rule:
-    """The axes are an attribute up to opset 17, and an input from then on."""
+def _reducing(reduce: Rule) -> Rule:
+    """The converter for a reduction. Its axes are an attribute up to opset 17, then an input."""
 
     def convert(
         x: Tensor,
@@ -30,20 +30,20 @@ def _reducing(fold: Rule) -> Rule:
     ) -> Tensor:
         axes = tuple(axes if given is None else listed(given, "axes"))
         axis = axes if axes or noop_with_empty_axes else None
-        return ops.cast(fold(x, axis, bool(keepdims)), x.dtype)
+        return ops.cast(reduce(x, axis, bool(keepdims)), x.dtype)
 
     return convert
 
 
-def _extreme(fold: Rule, side: int) -> Rule:
-    """In ONNX the maximum of nothing is the lowest value of the type, and the other way round."""
+def _extreme(reduce: Rule, side: int) -> Rule:
+    """Max or min. In ONNX the maximum of nothing is the type's lowest value, and vice versa."""
 
-    def folded(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    def reduced(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
         if 0 not in x.shape:
-            return fold(x, axis, keepdims)
+            return reduce(x, axis, keepdims)
         return ops.full(ops.sum(x, axis, keepdims).shape, _limits(x.dtype)[side], x.dtype)
 
-    return folded
+    return reduced
 
 
 def _limits(dtype: DType) -> tuple[Any, Any]:
@@ -84,7 +84,7 @@ def _hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def _top_k(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Among equal elements the earlier comes first. The result is always sorted."""
+    """TopK. Among equal elements the earlier comes first. The result is always sorted."""
     axis = one_axis("TopK", x, axis)
     key = ops.stop_gradient(x if largest else -x if x.dtype.kind == "f" else ~x)
 

@@ -18,7 +18,7 @@ from nbflow.ops.core.tensor import Tensor
 
 
 class _Axis(NamedTuple):
-    """Sizes as float64 scalars."""
+    """The sizes of one resized axis, as float64 scalars."""
 
     old: Tensor
     new: Tensor
@@ -97,7 +97,7 @@ def _resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
-    """`roi` and `extrapolation_value` count only in a mode that is unsupported."""
+    """Resize. `roi` and `extrapolation_value` count only in a mode that is unsupported."""
     if antialias or keep_aspect_ratio_policy != "stretch":
         raise UnsupportedError("antialias and keep_aspect_ratio_policy are unsupported")
     locate = chosen("coordinate mode", coordinate_transformation_mode, _COORDINATES)

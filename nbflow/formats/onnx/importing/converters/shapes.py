@@ -1,4 +1,4 @@
-"""Ops that rearrange, cut, join and pad."""
+"""Converters for the ONNX ops that rearrange, cut, join and pad."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _pad(
     *,
     mode: str = "constant",
 ) -> Tensor:
-    """A negative width cuts the edge off."""
+    """Pad. A negative width cuts the edge off."""
     widths = listed(pads, "pads")
     places = range(x.ndim) if axes is None else listed(axes, "axes")
     added: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim

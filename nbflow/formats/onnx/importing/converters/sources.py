@@ -1,4 +1,4 @@
-"""Ops that make a tensor from attributes or from a shape, and those that draw one at random."""
+"""Converters for the ONNX ops that make a tensor from attributes, a shape or random draws."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 
 def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    """Only the length has to be known, so floats may be sizes that were cast."""
+    """Range. Only the length has to be known, so floats may be sizes that were cast."""
     if start.dtype.kind == "f":
         steps = ops.cast(ops.ceil((limit - start) / delta), INT64)
     else:
@@ -63,7 +63,7 @@ def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 
 def _one_hot(ids: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    """Unlike `nf.one_hot`, an id that is out of range is no error: its row is all off."""
+    """OneHot. Unlike `nf.one_hot`, an id that is out of range is no error: its row is all off."""
     classes = single(ops.cast(depth, INT64), "depth")
     ids = ops.cast(ids, INT64)
     hot = ops.equal(ops.where(ids < 0, ids + classes, ids)[..., None], iota_op(size=classes))
@@ -111,7 +111,7 @@ def _bernoulli(p: Tensor, *, dtype: int | None = None, seed: float | None = None
 def _dropout(
     x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """The file says whether it drops, as ONNX defines it; the step's `training` does not."""
+    """Dropout. As ONNX defines it, the file says whether it drops, not the step's `training`."""
     mode = np.False_ if training is None else known(training)
     if mode is not None and not mode:
         return x, ops.ones_like(x, bool)

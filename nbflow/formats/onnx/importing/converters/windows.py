@@ -1,4 +1,4 @@
-"""Convolution and pooling, over one to three axes."""
+"""Converters for ONNX's convolution and pooling, over one to three axes."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    """What is wanted beyond the reach of the last window is zeros."""
+    """ConvTranspose. What is wanted beyond the reach of the last window is zeros."""
     along, sizes, zeros = [], [], [(0, 0), (0, 0)]
     same = chosen("auto_pad", auto_pad, _AUTOMATIC)
     for a, slide in enumerate(_slides(x, w.shape[2:], "NOTSET", pads, strides, dilations)):
@@ -112,7 +112,7 @@ def _rounded_up(along: Slides) -> Slides:
 
 
 def _pooling(pool: Rule) -> Rule:
-    """The pooling ops share their attributes. Each `pool` takes those that concern it."""
+    """The converter for a pooling op. Each `pool` takes the attributes that concern it."""
 
     def convert(
         x: Tensor,
@@ -136,7 +136,7 @@ def _pooling(pool: Rule) -> Rule:
 
 
 def _max_pool(x: Tensor, along: Slides, *, column_major: int, **others: Any) -> list[Tensor]:
-    """The second result is where in the flattened `x` each maximum is."""
+    """MaxPool. The second result is where in the flattened `x` each maximum is."""
     floats = x if x.dtype.kind == "f" else ops.cast(x, "float32")
     y = max_pool_op(floats, along=along)
     axes = [0, 1, *(range(x.ndim - 1, 1, -1) if column_major else range(2, x.ndim))]
@@ -150,7 +150,7 @@ def _max_pool(x: Tensor, along: Slides, *, column_major: int, **others: Any) -> 
 
 
 def _average_pool(x: Tensor, along: Slides, *, counted: Slides | None, **others: Any) -> Tensor:
-    """`counted` has the padding that counts towards the mean."""
+    """AveragePool. `counted` has the padding that counts towards the mean."""
     y = avg_pool_op(x, along=along)
     if along == counted or all(slide.padding == (0, 0) for slide in along):
         return y
