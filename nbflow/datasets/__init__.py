@@ -1,4 +1,4 @@
-"""Data to learn with, and a split for your own. `__all__` is public."""
+"""Data sets and a train/test split. Start with `splits.py`. `__all__` is public."""
 
 from nbflow.datasets.images import digits, fashion_mnist, mnist
 from nbflow.datasets.splits import Dataset, train_test_split

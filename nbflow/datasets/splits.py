@@ -1,4 +1,4 @@
-"""Data in two parts: one to train on, and one to test with."""
+"""`Dataset`, and the split of data into a training set and a test set."""
 
 from __future__ import annotations
 

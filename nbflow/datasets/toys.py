@@ -1,4 +1,4 @@
-"""Small seeded sets that can be plotted. Each has `n` examples, a fifth of them for testing."""
+"""Small synthetic data sets to plot. Each has `n` examples, a fifth of them for testing."""
 
 from __future__ import annotations
 

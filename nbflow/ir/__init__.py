@@ -1,1 +1,1 @@
-"""The graph itself: dims, types, nodes and their traversal. It knows no particular op."""
+"""The graph: nodes, types, dims and traversal, with no particular op. Start with `graph.py`."""

@@ -1,4 +1,4 @@
-"""Errors in the user's terms: the rule, the operands with their lines, and a remedy."""
+"""Builders of error messages: the rule, the operands with their lines, and a remedy."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class Scope(str):
 
 
 class Origin(NamedTuple):
-    """Holds text and never frames, so that a graph keeps no user object alive."""
+    """The line, scope and device of a node. It holds no frame, so it keeps no user object alive."""
 
     file: str = ""
     line: int = 0

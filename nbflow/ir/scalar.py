@@ -1,4 +1,4 @@
-"""The primitives in which ops say how one element is computed.
+"""Scalar expressions: the primitives in which an op says how one element is computed.
 
 An op's `scalar` rule is ordinary Python arithmetic on `Scalar`s. Running it records an expression,
 which the back ends print as LLVM IR or CUDA C. They know these primitives and nothing else:

@@ -1,4 +1,4 @@
-"""Modules, layers and initialisers. `__all__` is public."""
+"""Modules, layers and initialisers. Start with `module.py` and `dense.py`. `__all__` is public."""
 
 from nbflow.nn.attention import MultiHeadAttention
 from nbflow.nn.convolutions import Conv1D, Conv2D, ConvTranspose1D, ConvTranspose2D

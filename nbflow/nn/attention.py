@@ -15,7 +15,7 @@ from nbflow.ops.core.tensor import Tensor
 
 
 class MultiHeadAttention(Module):
-    """(batch, time, features) to the same shape. Each head has `features / heads` of them."""
+    """Self- or cross-attention on (batch, time, features). The heads share out the features."""
 
     def __init__(
         self, features: int, heads: int, *, causal: bool = False, init: Initialiser = glorot_uniform

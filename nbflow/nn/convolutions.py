@@ -52,13 +52,13 @@ class _Conv(Module):
 
 
 class Conv1D(_Conv):
-    """(N, inputs, L) to (N, outputs, L'). `weight` is (outputs, inputs / groups, size)."""
+    """A convolution of signals (N, inputs, L). `weight` is (outputs, inputs / groups, size)."""
 
     _rank = 1
 
 
 class Conv2D(_Conv):
-    """(N, inputs, H, W) to (N, outputs, H', W'). `weight` is (outputs, inputs / groups, KH, KW)."""
+    """A convolution of images (N, inputs, H, W). `weight` is (outputs, inputs / groups, KH, KW)."""
 
     _rank = 2
 

@@ -1,4 +1,4 @@
-"""Layers that are one matrix: fully connected, and looked up by row."""
+"""The fully connected layer and the embedding table."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nbflow.ops.core.tensor import Tensor
 
 
 class Dense(Module):
-    """(..., inputs) to (..., outputs): `x @ weight + bias`."""
+    """A fully connected layer from (..., inputs) to (..., outputs): `x @ weight + bias`."""
 
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = True, init: Initialiser = glorot_uniform
@@ -26,7 +26,7 @@ class Dense(Module):
 
 
 class Embedding(Module):
-    """Token ids (...) to the rows (..., features) of `weight` (tokens, features)."""
+    """A lookup from token ids (...) to the rows (..., features) of `weight` (tokens, features)."""
 
     def __init__(self, tokens: int, features: int, *, init: Initialiser = glorot_uniform) -> None:
         require_sizes(self, tokens=tokens, features=features)

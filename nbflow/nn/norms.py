@@ -1,4 +1,4 @@
-"""Layers that bring their input to mean 0 and variance 1, and then scale and shift it."""
+"""Normalisation layers: they standardise their input, and then scale and shift it."""
 
 from __future__ import annotations
 
@@ -60,7 +60,6 @@ class BatchNorm(Module):
         fresh = standardize(x, axes, self.eps)
         fresh = track(fresh, self.running_mean, ops.mean(x, axes), rate=self.momentum)
         fresh = track(fresh, self.running_var, unbiased, rate=self.momentum)
-        usual = (x - aligned(self.running_mean)) * aligned(
-            1 / ops.sqrt(self.running_var + self.eps)
-        )
+        inverse_deviation = 1 / ops.sqrt(self.running_var + self.eps)
+        usual = (x - aligned(self.running_mean)) * aligned(inverse_deviation)
         return if_training(fresh, usual) * aligned(self.scale) + aligned(self.bias)

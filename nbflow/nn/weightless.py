@@ -12,14 +12,14 @@ from nbflow.ops.random import checked_keep_prob
 
 
 class Flatten(Module):
-    """(N, ...) to (N, features)."""
+    """Reshapes (N, ...) to (N, features)."""
 
     def __call__(self, x: Any) -> Tensor:
         return ops.flatten(x)
 
 
 class Unflatten(Module):
-    """(N, features) to (N, *shape)."""
+    """Reshapes (N, features) to (N, *shape)."""
 
     def __init__(self, shape: Any) -> None:
         self.shape = shape

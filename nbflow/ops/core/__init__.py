@@ -1,0 +1,1 @@
+"""What ops are made with: `Tensor`, the op record, promotion. Start with `tensor.py`."""

@@ -1,4 +1,4 @@
-"""Ops whose meaning comes from the step that runs them: its mode, its count, and its veto."""
+"""Ops that act on the step: training mode, running averages, the step count, the NaN check."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Bringing operands to one type and one shape, with explicit cast and broadcast nodes."""
+"""Type promotion and broadcasting of operands, with explicit cast and broadcast nodes."""
 
 from __future__ import annotations
 

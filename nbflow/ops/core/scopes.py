@@ -1,4 +1,4 @@
-"""The `with` blocks that name and place the nodes built inside them."""
+"""`nf.scope` and `nf.device`: `with` blocks that name and place the nodes built inside them."""
 
 from __future__ import annotations
 

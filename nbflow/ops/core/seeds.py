@@ -1,4 +1,4 @@
-"""The random stream that is used while a graph is built: initial weights and the keys of draws."""
+"""`nf.seed`, and the generator behind initial weights and the keys of random ops."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def seed(n: int) -> None:
 
 
 def checked(n: int) -> int:
-    """A user's seed."""
+    """`n` as a seed, refused unless it is a whole number from 0 up."""
     if not isinstance(n, int | np.integer) or n < 0:
         raise GraphError(f"A seed is a whole number from 0 up, but {n!r} was given.")
     return int(n)
 
 
 def generator() -> np.random.Generator:
-    """The stream."""
+    """The NumPy generator that initialisers and random ops draw from while a graph is built."""
     global _generator
     if _generator is None:
         _generator = np.random.default_rng(_seed)

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from nbflow import ops
 from nbflow.ir import dims, scalar
 from nbflow.ir.errors import DTypeError, GraphError, ShapeError
 from nbflow.ir.graph import Kind, Value
@@ -82,7 +81,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     """A tensor that holds one value everywhere."""
     value = as_tensor(fill_value, dtype)
-    return ops.broadcast_to(value if dtype is None else ops.cast(value, dtype), shape)
+    return (value if dtype is None else value.astype(dtype)).broadcast_to(shape)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:

@@ -60,6 +60,7 @@ class Tensor(Value):
     __invert__ = _method("invert")
 
     astype = _method("cast")
+    broadcast_to = _method("broadcast_to")
     squeeze = _method("squeeze")
     sum = _method("sum")
     mean = _method("mean")

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nbflow import ops
 from nbflow.ir import dims, scalar
 from nbflow.ir.messages import shape_error
 from nbflow.ir.scalar import Scalar
@@ -14,6 +13,7 @@ from nbflow.ir.types import BOOL
 from nbflow.ops.core.promotion import promote
 from nbflow.ops.core.sources import as_tensor, uniform_value
 from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.elementwise.logic import equal, where
 from nbflow.ops.families import Elementwise, elementwise
 
 add = elementwise(
@@ -90,8 +90,9 @@ sign: Elementwise = elementwise(
 )
 
 
-def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
-    return ops.where(wins, g, ops.where(ties, g / 2, 0))
+def _share(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`g` where a > b, and half of it where they tie."""
+    return where(a > b, g, where(equal(a, b), g / 2, 0))
 
 
 maximum = elementwise(
@@ -100,7 +101,7 @@ maximum = elementwise(
     takes="any",
     reference=np.maximum,
     scalar=lambda a, b: scalar.maximum(a, b),
-    vjp=lambda g, y, a, b: (_share(g, a > b, ops.equal(a, b)), _share(g, b > a, ops.equal(a, b))),
+    vjp=lambda g, y, a, b: (_share(g, a, b), _share(g, b, a)),
 )
 
 minimum = elementwise(
@@ -109,7 +110,7 @@ minimum = elementwise(
     takes="any",
     reference=np.minimum,
     scalar=lambda a, b: scalar.minimum(a, b),
-    vjp=lambda g, y, a, b: (_share(g, a < b, ops.equal(a, b)), _share(g, b < a, ops.equal(a, b))),
+    vjp=lambda g, y, a, b: (_share(g, b, a), _share(g, a, b)),
 )
 
 

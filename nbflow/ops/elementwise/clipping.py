@@ -1,4 +1,4 @@
-"""Keeping values within bounds."""
+"""`nf.clip`: limiting values to a range."""
 
 from __future__ import annotations
 

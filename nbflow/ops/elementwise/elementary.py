@@ -116,10 +116,8 @@ erf = elementwise(
     vjp=lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),
 )
 
-floor = elementwise(
-    "floor", "x, rounded down.", reference=np.floor, scalar=lambda x: scalar.floor(x)
-)
-ceil = elementwise("ceil", "x, rounded up.", reference=np.ceil, scalar=lambda x: -scalar.floor(-x))
+floor = elementwise("floor", "Rounds down.", reference=np.floor, scalar=lambda x: scalar.floor(x))
+ceil = elementwise("ceil", "Rounds up.", reference=np.ceil, scalar=lambda x: -scalar.floor(-x))
 round = elementwise(
     "round",
     "The nearest whole number; a half goes to the even one.",

@@ -1,4 +1,4 @@
-"""Making images and signals smaller by pooling, and larger by upsampling. Channels come first."""
+"""Max pooling, average pooling and upsampling of images and signals. Channels come first."""
 
 from __future__ import annotations
 
@@ -26,31 +26,32 @@ from nbflow.ops.shapes.views import expand_dims
 Slides = tuple[Slide, ...]
 
 
-def _pooling(name: str, fold: TensorOp, fill: float) -> TensorOp:
+def _pooling(name: str, reduction: TensorOp, fill: float) -> TensorOp:
     """The op that applies a reduction to every window."""
 
     def inside(x: Value | Array) -> tuple[int, ...]:
         return tuple(range(x.ndim, 2 * x.ndim - 2))
 
     def reference(x: Array, *, along: Slides) -> Any:
-        assert fold.reference
+        assert reduction.reference
         borders = [(0, 0), (0, 0), *map(Slide.border, along, x.shape[2:])]
         padded = np.pad(x, np.array(borders), constant_values=fill)
         reaches, axes = [int(slide.reach) for slide in along], tuple(range(2, x.ndim))
         every: Any = np.lib.stride_tricks.sliding_window_view(padded, reaches, axes)
         steps = [*(slide.stride for slide in along), *(slide.dilation for slide in along)]
-        return fold.reference(every[..., *(slice(None, None, n) for n in steps)], axes=inside(x))
+        strided = every[..., *(slice(None, None, n) for n in steps)]
+        return reduction.reference(strided, axes=inside(x))
 
     def vjp(g: Tensor, y: Tensor, x: Tensor, *, along: Slides) -> Tensor:
-        assert fold.vjp
-        shares = fold.vjp(g, y, windows(bordered(x, along, fill), along), axes=inside(x))
+        assert reduction.vjp
+        shares = reduction.vjp(g, y, windows(bordered(x, along, fill), along), axes=inside(x))
         return overlapped(shares, along, x.shape)
 
     return composite(
         name,
         infer=lambda x, along: Type(x.shape[:2] + counts(name, x, along), x.dtype),
         reference=reference,
-        expand=lambda x, along: fold(windows(bordered(x, along, fill), along), axes=inside(x)),
+        expand=lambda x, along: reduction(windows(bordered(x, along, fill), along), axes=inside(x)),
         vjp=vjp,
     )
 
