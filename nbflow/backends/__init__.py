@@ -1,1 +1,1 @@
-"""Back ends turn tasks into something that runs on one device. See `protocol.py`."""
+"""Back ends, which run tasks on one device: `reference`, `cpu`, `cuda`. Start at `protocol.py`."""

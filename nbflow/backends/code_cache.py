@@ -25,7 +25,7 @@ def folder() -> Path:
 
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `description` has to hold everything that its result depends on."""
+    """The result of `build`, from disk if possible. `description` holds all that it depends on."""
     path = folder() / hashlib.sha256(description.encode()).hexdigest()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

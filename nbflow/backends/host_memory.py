@@ -1,4 +1,4 @@
-"""The memory half of a back end whose device is the host."""
+"""Allocating and copying arrays, for the back ends that compute in the host's memory."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ CACHE_LINE = 64
 
 
 class HostMemory:
-    """Device arrays are NumPy arrays, and everything has run by the time that it returns."""
+    """The memory methods of `Backend` on NumPy arrays. Each has finished when it returns."""
 
     asynchronous = False
 

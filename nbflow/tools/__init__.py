@@ -1,1 +1,1 @@
-"""What runs outside a notebook: the `nbflow` command and the pytest plugin."""
+"""The `nbflow` command. Start at `command.py`; each subcommand has a file of its own."""

@@ -130,7 +130,7 @@ class Place:
         return self._text.pure(f"getelementptr {type_name(self._stored)}, ptr {pointer}, {by}")
 
     def _mask(self, guard: Reg | None) -> Reg | None:
-        """`None` if a plain load or store will do."""
+        """The lanes to touch, or `None` if a plain load or store will do."""
         masks = [mask for mask in (guard, self._point.mask) if mask is not None]
         if len(masks) == 2:
             return compute(self._text, lambda a, b: a & b, *masks)

@@ -1,4 +1,4 @@
-"""The `cpu` back end."""
+"""The `cpu` back end: it compiles tasks, and writes them into a table for the native engine."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _kept: dict[Hashable, _Compiled] = {}
 
 
 class CpuBackend(HostMemory):
-    """A segment is one call of the native engine."""
+    """Runs tasks as compiled code on `threads` cores. A segment is one call of the engine."""
 
     def __init__(self, threads: int, processor: Processor | None = None) -> None:
         self._processor = processor or host_processor()
@@ -107,9 +107,9 @@ class _TableWriter:
                 case Scatter():
                     self._call(task, _form(task), task.reads)
                 case Commit(status=status):
-                    veto = table.call("if_faulted", [self._address(status)])
+                    abort = table.call("if_faulted", [self._address(status)])
                     self._copy(task)
-                    table.jump(veto, len(table))
+                    table.jump(abort, len(table))
                 case Copy():
                     self._copy(task)
                 case Repeat(count=count, body=body):
@@ -140,9 +140,8 @@ class _TableWriter:
         ]
         if pieces:
             chunks = self._chunks(len(pieces), sum(piece[2] for piece in pieces) / 8)
-            self.table.call(
-                "copy", [word for piece in pieces for word in piece], len(pieces), chunks
-            )
+            words = [word for piece in pieces for word in piece]
+            self.table.call("copy", words, len(pieces), chunks)
 
     def _chunks(self, tiles: int, slots: float) -> int:
         most = min(tiles, int(slots // _CHUNK_SLOTS), self._threads * _CHUNKS_PER_THREAD)

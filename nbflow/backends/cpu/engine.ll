@@ -117,7 +117,7 @@ none:
   ret i1 false
 }
 
-; One turn of a spin. Every 128th offers the core to another process.
+; One iteration of a spin. Every 128th offers the core to another process.
 define internal i64 @relax(i64 %spins) nounwind {
 entry:
   %spun = add i64 %spins, 1

@@ -40,15 +40,12 @@ _WORKERS, _QUIT = 2, 3
 
 @functools.cache
 def library() -> Library:
-    """The engine's code. It stays loaded, because workers may be inside it at any time."""
+    """The engine's machine code. It stays loaded, because workers may be inside it at any time."""
     for name in ("PyThread_acquire_lock", "PyThread_release_lock"):
         llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    template = string.Template(
-        resources.files(__package__).joinpath("engine.ll").read_text("utf-8")
-    )
-    loaded = Library(
-        [object_code(template.substitute(_X86 if is_x86() else _ARM), host_processor())]
-    )
+    template = resources.files(__package__).joinpath("engine.ll").read_text("utf-8")
+    source = string.Template(template).substitute(_X86 if is_x86() else _ARM)
+    loaded = Library([object_code(source, host_processor())])
     llvm.add_symbol("nbflow_report", loaded.address("nbflow_report"))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))  # outlive the interpreter's clean-up
     return loaded
@@ -75,9 +72,7 @@ class Pool:
         for line in range(2, self.threads + 1):
             self._state[line * _LINE + 1] = _held_lock()
             name = f"nbflow-cpu-{line - 1}"
-            threading.Thread(
-                target=_serve, args=(self._state, line), name=name, daemon=True
-            ).start()
+            threading.Thread(None, _serve, name, (self._state, line), daemon=True).start()
         self._state[_WORKERS] = self.threads - 1
         weakref.finalize(self, _quit, self._state).atexit = False
 
@@ -100,7 +95,7 @@ def _quit(state: Array) -> None:
 
 
 class Table:
-    """The rows of one native call, while they are being written."""
+    """A list of native calls with jumps between them, which the engine runs in one go."""
 
     def __init__(self) -> None:
         self._rows: list[tuple[str, Sequence[int], int, int]] = []

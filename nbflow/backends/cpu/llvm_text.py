@@ -58,7 +58,7 @@ def vector(values: Sequence[float], dtype: DType) -> Reg:
 
 
 class FunctionText:
-    """`i1 @name(ptr %args, i64 %begin, i64 %end)`, the form of all that the engine calls."""
+    """Builds a function that the engine can call: `i1 @name(ptr %args, i64 %begin, i64 %end)`."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -107,9 +107,8 @@ class FunctionText:
 
     def argument(self, number: int) -> str:
         """One of the pointers in `%args`."""
-        return self.pure(
-            f"load ptr, ptr {self.pure(f'getelementptr ptr, ptr %args, i64 {number}')}"
-        )
+        slot = self.pure(f"getelementptr ptr, ptr %args, i64 {number}")
+        return self.pure(f"load ptr, ptr {slot}")
 
     def stack_array(self, type_: str, count: int) -> str:
         register = f"%v{next(self._numbers)}"

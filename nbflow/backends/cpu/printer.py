@@ -1,7 +1,7 @@
 """Printing a kernel as an LLVM function over a range of its tiles.
 
 No tile is ragged on an outer axis: the last one is moved back until it fits. It then computes some
-elements a second time, to the same values. Only a fold along the lanes needs a masked tail.
+elements a second time, to the same values. Only a reduction along the lanes has a masked tail.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from nbflow.ir.types import INT32, INT64
 
 Values = dict[Scalar, Reg]
 
-_FOLDS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+_COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "add": operator.add,
     "dot": operator.add,
     "mul": operator.mul,
@@ -31,11 +31,11 @@ _FOLDS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 }
 
 _UNROLL_UP_TO = 32
-"""An inner loop with no more instructions than this in all its turns is written out."""
+"""An inner loop with no more instructions than this in all its iterations is unrolled."""
 
 
 def print_kernel(kernel: Kernel, tiling: Tiling) -> FunctionText:
-    """`%args` holds the addresses of `kernel.buffers`."""
+    """The LLVM function of a kernel. Its `%args` holds the addresses of `kernel.buffers`."""
     printer = _Printer(kernel, tiling)
     printer.text.loop(Reg("%begin", INT64), Reg("%end", INT64), [], printer.tile)
     return printer.text
@@ -73,14 +73,14 @@ class _Printer:
         point = Point({}, tiling.axis, tiling.lanes, valid or tiling.lanes)
         covered = {axis: tiling.span(axis) for axis in self.kernel.outer}
         starts: dict[Axis, Reg] = {}
-        loops = [(axis, turns) for axis, turns in tile_order(self.kernel, tiling) if turns > 1]
-        for depth, (axis, turns) in reversed(list(enumerate(loops))):
-            turn = text.value(f"urem {number}, {turns}") if depth else number
-            number = text.value(f"udiv {number}, {turns}")
-            start = text.value(f"mul nuw nsw {turn}, {covered[axis]}")
+        loops = [(axis, count) for axis, count in tile_order(self.kernel, tiling) if count > 1]
+        for depth, (axis, count) in reversed(list(enumerate(loops))):
+            place = text.value(f"urem {number}, {count}") if depth else number
+            number = text.value(f"udiv {number}, {count}")
+            start = text.value(f"mul nuw nsw {place}, {covered[axis]}")
             if axis in starts:
                 start = text.value(f"add nuw nsw {start}, {starts[axis].text}")
-            starts[axis], covered[axis] = start, covered[axis] * turns
+            starts[axis], covered[axis] = start, covered[axis] * count
         for axis in self.kernel.outer:
             if axis in starts and covered[axis] > axis.size:
                 last = literal(axis.size - tiling.span(axis))
@@ -117,44 +117,45 @@ class _Printer:
                 known[code] = primitive(self.text, code, args)
 
     def _inner_loop(self, codes: list[Scalar], points: list[Point], values: list[Values]) -> None:
-        """Run `codes` at every inner position, and add the results of their folds to `values`."""
+        """Run `codes` at every inner position, and add their reductions' results to `values`."""
         text, tiling = self.text, self.tiling
-        folds = [code for code in codes if code.op == "reduce"]
-        body = codes[: len(codes) - len(folds)]
+        reductions = [code for code in codes if code.op == "reduce"]
+        body = codes[: len(codes) - len(reductions)]
         across = tiling.axis in self.kernel.inner
 
-        def turn(moved: list[Point], totals: list[Reg]) -> list[Reg]:
+        def iteration(moved: list[Point], totals: list[Reg]) -> list[Reg]:
             results, old = [], iter(totals)
             for point, row in zip(moved, values, strict=True):
                 known = dict(row)
                 self._run(body, point, known)
-                for fold in folds:
+                for reduction in reductions:
                     total = next(old)
-                    new = self._fold(fold, total, [known[arg] for arg in fold.args])
+                    new = self._accumulate(reduction, total, [known[arg] for arg in reduction.args])
                     if across and point.mask is not None:
                         new = compute(text, scalar.select, point.mask, new, total)
                     results.append(new)
             return results
 
-        def start(fold: Scalar) -> Reg:
-            lanes = tiling.lanes if across or tiling.axis in self.kernel.varies[fold] else 1
-            return text.splat(primitive(text, neutral(fold), []), lanes)
+        def start(reduction: Scalar) -> Reg:
+            lanes = tiling.lanes if across or tiling.axis in self.kernel.varies[reduction] else 1
+            return text.splat(primitive(text, neutral(reduction), []), lanes)
 
-        starts = [start(fold) for _ in points for fold in folds]
-        totals = self._nest(self.kernel.inner, points, starts, turn, len(codes) * len(points))
-        for (known, fold), total in zip(itertools.product(values, folds), totals, strict=True):
-            known[fold] = self._across_lanes(fold, total) if across else total
+        starts = [start(reduction) for _ in points for reduction in reductions]
+        size = len(codes) * len(points)
+        totals = self._nest(self.kernel.inner, points, starts, iteration, size)
+        for (known, code), total in zip(itertools.product(values, reductions), totals, strict=True):
+            known[code] = self._across_lanes(code, total) if across else total
 
     def _nest(
         self,
         axes: tuple[Axis, ...],
         points: list[Point],
         totals: list[Reg],
-        turn: Callable[[list[Point], list[Reg]], list[Reg]],
+        iteration: Callable[[list[Point], list[Reg]], list[Reg]],
         size: int,
     ) -> list[Reg]:
         if not axes:
-            return turn(points, totals)
+            return iteration(points, totals)
         axis, lanes = axes[0], self.tiling.lanes if axes[0] == self.tiling.axis else 1
         count, tail = divmod(axis.size, lanes)
 
@@ -162,7 +163,7 @@ class _Printer:
             moved = [
                 p.moved(axis, register, offset)._replace(valid=valid or p.valid) for p in points
             ]
-            return self._nest(axes[1:], moved, totals, turn, size)
+            return self._nest(axes[1:], moved, totals, iteration, size)
 
         if count < 2 or size * self.tiling.steps(axes) <= _UNROLL_UP_TO:
             for step in range(count):
@@ -176,18 +177,18 @@ class _Printer:
             )
         return at(None, count * lanes, totals, tail) if tail else totals
 
-    def _fold(self, fold: Scalar, total: Reg, args: list[Reg]) -> Reg:
-        if fold.payload != "dot":
-            return compute(self.text, _FOLDS[fold.payload], total, *args)
-        formula = scalar.fma if fold.dtype.kind == "f" else lambda a, b, c: a * b + c
+    def _accumulate(self, reduction: Scalar, total: Reg, args: list[Reg]) -> Reg:
+        if reduction.payload != "dot":
+            return compute(self.text, _COMBINE[reduction.payload], total, *args)
+        formula = scalar.fma if reduction.dtype.kind == "f" else lambda a, b, c: a * b + c
         return compute(self.text, formula, *args, total)
 
-    def _across_lanes(self, fold: Scalar, total: Reg) -> Reg:
-        """Fold the lanes of a vector, half onto half."""
+    def _across_lanes(self, reduction: Scalar, total: Reg) -> Reg:
+        """Reduce the lanes of a vector, half onto half."""
         while total.lanes > 1:
             half = total.lanes // 2
             parts = [self._lanes(total, range(first, first + half)) for first in (0, half)]
-            total = compute(self.text, _FOLDS[fold.payload], *parts)
+            total = compute(self.text, _COMBINE[reduction.payload], *parts)
         return total
 
     def _lanes(self, x: Reg, lanes: range) -> Reg:

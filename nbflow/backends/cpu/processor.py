@@ -24,7 +24,7 @@ def is_x86() -> bool:
 
 @functools.cache
 def host_processor() -> Processor:
-    """The one that this process runs on."""
+    """The processor that this process runs on."""
     features = llvm.get_host_cpu_features()
     width = 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
     registers = 16 if is_x86() and width < 64 else 32

@@ -1,4 +1,4 @@
-"""Primitives that the processor lacks, written in those that it has.
+"""`exp`, `log`, `tanh`, `erf` and `sin` for vectors, written in plain arithmetic.
 
 LLVM would call the C library once for each lane. These work on whole vectors, and are within a few
 units in the last place. Each series is a Taylor series on a range small enough for it.
@@ -22,7 +22,7 @@ _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """The coefficients are given from the constant term up."""
+    """Horner's rule. The coefficients are given from the constant term up."""
     total = const(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         total = fma(total, x, coefficient)
@@ -30,7 +30,7 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _clamp(x: Scalar, low: float, high: float) -> Scalar:
-    """NaN stays NaN."""
+    """`x` limited to a range. NaN stays NaN."""
     x = select(x < low, low, x)
     return select(x > high, high, x)
 
@@ -124,13 +124,13 @@ def erf(x: Scalar) -> Scalar | None:
 
 
 def _pieces_of_inverse_pi() -> list[float]:
-    """Of 28 bits each, so that a product with a float32 is exact in float64."""
+    """Terms of 28 bits that add up to `1 / pi`. Each times a float32 is exact in float64."""
     bits = int(2**196 / _PI)
     return [math.ldexp(bits >> low & (2**28 - 1), low - 196) for low in range(168, -1, -28)]
 
 
 def _sine(x: Scalar, shift: float) -> Scalar | None:
-    """`sin(x + shift * pi)`. Whole turns are dropped from each exact part of `x / pi`."""
+    """`sin(x + shift * pi)`. Whole periods are dropped from each exact part of `x / pi`."""
     if x.dtype != FLOAT32:
         return None
     parts = [x.astype(FLOAT64) * piece for piece in _pieces_of_inverse_pi()]

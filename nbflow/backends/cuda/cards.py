@@ -1,4 +1,4 @@
-"""The GPUs of this machine."""
+"""Finding the GPUs of this machine."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Card(NamedTuple):
 
 
 def find_cards() -> list[Card]:
-    """At least one card, or an error that says what to install. Opens no CUDA context."""
+    """The machine's GPUs, or an error that says what to install. Opens no CUDA context."""
     try:
         from cupy.cuda import runtime
     except ImportError as error:

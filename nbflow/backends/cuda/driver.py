@@ -66,7 +66,7 @@ def _capability(device: Any, part: str) -> int:
 
 
 def _green_context(device: Any, start: float, stop: float) -> Any:
-    """The card is cut into the smallest groups that it allows, and a part gets a run of them."""
+    """A context on a run of the card's multiprocessors, cut in the smallest groups it allows."""
     try:
         kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         whole = checked(cu.cuDeviceGetDevResource(device, kind))

@@ -1,4 +1,4 @@
-"""How much of the host this process may use."""
+"""The cores and memory that this process may use, within any container's limits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class Host(NamedTuple):
-    """The CPU's side of a machine."""
+    """The usable cores and main memory of a machine."""
 
     cores: int
     memory_bytes: int
