@@ -1,4 +1,4 @@
-"""Optimisers and schedules. `__all__` is public."""
+"""Optimisers, schedules and clipping. Read `optimizer.py`, then `rules.py`. `__all__` is public."""
 
 from nbflow.optim.clipping import clip_by_global_norm, global_norm
 from nbflow.optim.optimizer import Optimizer

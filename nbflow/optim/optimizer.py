@@ -1,4 +1,4 @@
-"""What all optimisers share: finding the variables, their gradients, and a place for state."""
+"""`Optimizer`, the base class: it finds the variables and their gradients, and keeps state."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class Optimizer:
 
 
 def trainable_gradients(loss: Tensor, variables: Any = None) -> Updates:
-    """See `Optimizer.gradients`."""
+    """The gradient of `loss` for each trainable variable that affects it."""
     if not isinstance(loss, Tensor):
         raise GraphError(f"The loss has to be a tensor, but it is a {type(loss).__name__}.")
     if variables is None:

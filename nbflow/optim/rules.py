@@ -1,4 +1,4 @@
-"""The update rules, with PyTorch's formulas and defaults.
+"""SGD, Adam, AdamW and RMSprop, with PyTorch's formulas and defaults.
 
 Each also takes the keyword arguments of `Optimizer`: `weight_decay`, `schedule` and `clip_norm`.
 """

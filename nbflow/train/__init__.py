@@ -1,1 +1,5 @@
-"""The training loop, its record and its callbacks, and sweeps over many trainings."""
+"""`Trainer` and its one loop. Read `trainer.py`, then `loop.py`.
+
+A fit takes batches from `data/`, reports to `monitoring/`, and is paused or stopped through
+`control/`. The ready-made callbacks are in `callbacks.py`.
+"""

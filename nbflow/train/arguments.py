@@ -8,21 +8,21 @@ from typing import Any
 from nbflow.ir.errors import FeedError, GraphError
 from nbflow.runtime.feeds.conversion import missing_feeds
 from nbflow.train.data.forms import Batches, Table, as_columns, as_data, exhausted
-from nbflow.train.fit_plan import Course, whole_number
+from nbflow.train.fit_plan import FitPlan, whole_number
 from nbflow.train.objective import Objective
-from nbflow.train.step_cache import Supplies
+from nbflow.train.step_cache import FitInputs
 
 _HOOKS = ("on_step", "on_epoch", "on_end")
 
 
-def checked_supplies(
+def checked_inputs(
     objective: Objective, data: Any, feeds: Any, validation: Any, callbacks: Any, size: int | None
-) -> Supplies:
-    """A user's arguments, for batches of `size`. Those that were checked before pass again."""
+) -> FitInputs:
+    """The data, feeds and callbacks of a call, checked for batches of `size`."""
     whole = as_columns({} if feeds is None else feeds)
-    inputs = objective.inputs(whole)
+    needed = objective.inputs(whole)
     data, validation = (
-        part if isinstance(part, Table | Batches | None) else as_data(part, inputs)
+        part if isinstance(part, Table | Batches | None) else as_data(part, needed)
         for part in (data, validation)
     )
     for part in (data, validation):
@@ -36,52 +36,52 @@ def checked_supplies(
             raise GraphError(
                 f"A callback is an object with any of {', '.join(_HOOKS)}, but {callback!r} is not."
             )
-    return Supplies(data, whole, validation, callbacks)
+    return FitInputs(data, whole, validation, callbacks)
 
 
-def refuse_one_shots(supplies: Supplies, epochs: int | None) -> None:
+def refuse_one_shots(inputs: FitInputs, epochs: int | None) -> None:
     """Refuse generators that the second epoch would find empty."""
-    for part in (supplies.data, supplies.validation):
+    for part in (inputs.data, inputs.validation):
         if isinstance(part, Batches) and part.once and epochs is not None and epochs > 1:
             raise exhausted()
 
 
-def given(supplies: Supplies) -> list[str]:
+def given(inputs: FitInputs) -> list[str]:
     """Which of "data", "feeds" and "validation" there are."""
-    return [name for name in ("data", "feeds", "validation") if getattr(supplies, name)]
+    return [name for name in ("data", "feeds", "validation") if getattr(inputs, name)]
 
 
-def rows_of(supplies: Supplies) -> int | None:
+def rows_of(inputs: FitInputs) -> int | None:
     """How many rows the arrays of the training data have."""
-    return supplies.data.rows if isinstance(supplies.data, Table) else None
+    return inputs.data.rows if isinstance(inputs.data, Table) else None
 
 
-def check_resumable(course: Course, supplies: Supplies) -> None:
+def check_resumable(plan: FitPlan, inputs: FitInputs) -> None:
     """Refuse to go on with anything that would not give the unbroken run."""
-    if absent := [name for name in course.given if name not in given(supplies)]:
+    if absent := [name for name in plan.given if name not in given(inputs)]:
         raise FeedError(
             f"A checkpoint does not hold the {' or the '.join(absent)} of its fit. Pass what fit "
             f"was given: resume({', '.join(f'{name}=...' for name in absent)})."
         )
-    if rows_of(supplies) != course.rows:
-        before, now = (f"{n} rows" if n else "no arrays" for n in (course.rows, rows_of(supplies)))
+    if rows_of(inputs) != plan.rows:
+        before, now = (f"{n} rows" if n else "no arrays" for n in (plan.rows, rows_of(inputs)))
         raise FeedError(
             f"The interrupted fit had {before}, but this data has {now}. Pass the same data, or "
             "call fit to go on with other data."
         )
 
 
-def with_settings(course: Course, settings: dict[str, Any]) -> Course:
-    """A copy of `course` with the totals that `resume` was given. The rest may only be repeated."""
+def with_settings(plan: FitPlan, settings: dict[str, Any]) -> FitPlan:
+    """A copy of `plan` with the totals that `resume` was given. The rest may only be repeated."""
     totals: dict[str, Any] = {}
     for name, value in settings.items():
         if name in ("epochs", "steps"):
             totals[name] = whole_number(name, value, 0)
         elif name not in ("batch_size", "shuffle"):
             raise TypeError(f"resume() got an unexpected keyword argument {name!r}")
-        elif value != getattr(course, name):
+        elif value != getattr(plan, name):
             raise GraphError(
-                f"The interrupted fit had {name}={getattr(course, name)}, not {value}. Leave it "
+                f"The interrupted fit had {name}={getattr(plan, name)}, not {value}. Leave it "
                 "out, or call fit to go on with other settings."
             )
-    return dataclasses.replace(course, **{k: n for k, n in totals.items() if n is not None})
+    return dataclasses.replace(plan, **{k: n for k, n in totals.items() if n is not None})

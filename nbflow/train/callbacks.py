@@ -1,23 +1,20 @@
-"""Callbacks that watch a number. They go by the history alone, so a resumed fit agrees."""
+"""The ready-made callbacks. They decide from the history alone, so a resumed fit agrees."""
 
 from __future__ import annotations
 
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nbflow.formats.checkpoint import save
 from nbflow.ir.errors import GraphError
 from nbflow.train.fit_plan import whole_number
 from nbflow.train.monitoring.history import History
-
-if TYPE_CHECKING:
-    from nbflow.train.trainer import Trainer
+from nbflow.train.trainer import Trainer
 
 
 def higher_is_better(name: str, mode: str | None) -> bool:
-    """What `mode` says, or else what the name of the metric does."""
+    """Whether a metric improves upwards: by `mode`, or else by its name."""
     if mode in ("min", "max"):
         return mode == "max"
     words = set(name.lower().replace("-", "_").replace(" ", "_").split("_"))
@@ -78,8 +75,8 @@ class EarlyStopping(_Monitor):
         self.min_delta, self.restore_best = abs(min_delta), restore_best
 
     def on_epoch(self, trainer: Trainer) -> None:
-        assert trainer.course
-        first, last = trainer.course.first_epoch, len(trainer.history.epoch_ends) - 1
+        assert trainer.position
+        first, last = trainer.position.first_epoch, len(trainer.history.epoch_ends) - 1
         best = self._best_epoch(trainer.history, first, self.min_delta)
         if best == last and self.restore_best:
             weights = trainer.variables()
@@ -90,7 +87,7 @@ class EarlyStopping(_Monitor):
 
     def on_end(self, trainer: Trainer) -> None:
         # A fit that was only stopped may be resumed, and needs its weights as they are.
-        if trainer.best_weights and trainer.course and trainer.course.is_run(trainer.history):
+        if trainer.best_weights and trainer.position and trainer.position.is_complete:
             weights = trainer.variables()
             trainer.session.write({weights[p]: value for p, value in trainer.best_weights.items()})
 
@@ -123,7 +120,7 @@ class Checkpoint(_Monitor):
         save(self.last, trainer)
 
     def on_end(self, trainer: Trainer) -> None:
-        if trainer.course and not trainer.course.is_run(trainer.history):
+        if trainer.position and not trainer.position.is_complete:
             save(self.last, trainer)
 
     def _save_if_due(self, trainer: Trainer) -> None:

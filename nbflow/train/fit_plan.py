@@ -1,10 +1,10 @@
-"""What a fit was asked for, and its place in the data. It is plain numbers, so it can be saved."""
+"""The settings of one fit (`FitPlan`), and how far it has got (`Position`)."""
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,9 @@ from nbflow.ir.types import Array
 from nbflow.train.monitoring.history import History
 
 
-@dataclass
-class Course:
-    """The position within a pass is not here: it is the step count less `pass_start`."""
+@dataclass(frozen=True)
+class FitPlan:
+    """The settings of one fit: its length, batch size and shuffling."""
 
     epochs: int | None
     steps: int | None
@@ -27,41 +27,11 @@ class Course:
     """Of the arrays, or `None` for an iterable or for no data."""
     given: list[str]
     """Which of "data", "feeds" and "validation" the fit has."""
-    first_step: int
-    first_epoch: int
-    pass_start: int
-    passes: int = 0
-    """How many passes over the data came before this one, in any fit. It seeds the order."""
-    told: int | None = None
-    """How many callbacks have had `on_epoch` for the last epoch, or `None` once all have."""
-    step_is_epoch: bool = False
-    """Whether passes run on, and each is the same single batch."""
-    cut_short: bool = False
-    ended: bool = False
-    """Whether the callbacks have had the last `on_end`."""
-
-    runs_on = False
-    """Whether passes follow without a wait, and are recorded as epochs afterwards. Not saved."""
 
     @property
     def pass_length(self) -> int | None:
         """How many steps a pass over the arrays takes."""
         return math.ceil(self.rows / (self.batch_size or self.rows)) if self.rows else None
-
-    def follow(self, before: Course) -> None:
-        """Go on from an earlier fit: in the middle of its pass, where that makes sense."""
-        self.passes = before.passes
-        if before.pass_start == self.first_step:
-            return
-        same = all(vars(self)[k] == vars(before)[k] for k in ("rows", "batch_size", "shuffle"))
-        if same and self.rows and self.epochs is None:
-            self.pass_start = before.pass_start
-        else:
-            self.passes += 1
-
-    def order(self, ahead: int = 0) -> Array | None:
-        """The rows in the order of this pass, or of a later one."""
-        return self.order_of(self.passes + ahead)
 
     def order_of(self, passes: int) -> Array | None:
         """The rows in the order of the pass that has `passes` others before it."""
@@ -69,51 +39,96 @@ class Course:
             return None
         return _shuffled(self.rows, self.seed, passes)
 
+
+@dataclass
+class Position:
+    """How far a fit has got, counted from the steps and epochs in `history`."""
+
+    plan: FitPlan
+    history: History
+    first_step: int
+    first_epoch: int
+    pass_start: int
+    """The step at which the present pass over the data began."""
+    passes: int = 0
+    """How many passes came before this one, in any fit. It seeds the order."""
+    told: int | None = None
+    """How many callbacks have had `on_epoch` for the last epoch, or `None` once all have."""
+    cut_short: bool = False
+    ended: bool = False
+    """Whether the callbacks have had the last `on_end`."""
+    runs_on: bool = field(default=False, init=False)
+    """Whether passes follow without a wait, and are recorded as epochs afterwards."""
+
+    @classmethod
+    def at_start(cls, plan: FitPlan, history: History, before: Position | None) -> Position:
+        """For a new fit. It goes on in the pass that `before` left, where that makes sense."""
+        step, passes = len(history.batch_sizes), before.passes if before else 0
+        new = cls(plan, history, step, len(history.epoch_ends), step, passes)
+        if before and before.pass_start != step:
+            cuts = {(p.rows, p.batch_size, p.shuffle) for p in (plan, before.plan)}
+            if len(cuts) == 1 and plan.rows and plan.epochs is None:
+                new.pass_start = before.pass_start
+            else:
+                new.passes += 1
+        return new
+
+    @property
+    def step(self) -> int:
+        """How many steps have been recorded, over all fits."""
+        return len(self.history.batch_sizes)
+
+    @property
+    def step_is_epoch(self) -> bool:
+        """Whether passes run on, and each is the same single batch."""
+        return self.runs_on and self.plan.pass_length in (None, 1)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all the steps have been taken, and recorded in epochs."""
+        recorded = max([self.first_step, *self.history.epoch_ends[-1:]]) == self.step
+        return self.cut_short or (recorded and not self.steps_left()) or not self.epochs_left()
+
     def shuffle_for(self, step: int) -> None:
         """If a pass begins at `step`, have its order ready."""
-        ahead, into_pass = divmod(step - self.pass_start, self.pass_length or 1)
+        ahead, into_pass = divmod(step - self.pass_start, self.plan.pass_length or 1)
         if not into_pass:
-            self.order(ahead)
+            self.plan.order_of(self.passes + ahead)
 
-    def rows_of(self, step: int) -> Array | slice:
-        """The rows that a step of this pass takes."""
-        if not (self.rows and self.batch_size and self.batch_size < self.rows):
+    def next_rows(self) -> Array | slice:
+        """The rows that the next step takes."""
+        rows, size = self.plan.rows, self.plan.batch_size
+        if not (rows and size and size < rows):
             return slice(None)
-        order, start = self.order(), (step - self.pass_start) * self.batch_size
-        return (np.arange(self.rows) if order is None else order)[start : start + self.batch_size]
+        order, start = self.plan.order_of(self.passes), (self.step - self.pass_start) * size
+        return (np.arange(rows) if order is None else order)[start : start + size]
 
-    def steps_left(self, history: History) -> float:
-        done = len(history.batch_sizes) - self.first_step
-        return math.inf if self.steps is None else max(0, self.steps - done)
+    def steps_left(self) -> float:
+        done = self.step - self.first_step
+        return math.inf if self.plan.steps is None else max(0, self.plan.steps - done)
 
-    def epochs_left(self, history: History) -> float:
-        done = len(history.epoch_ends) - self.first_epoch
-        return math.inf if self.epochs is None else max(0, self.epochs - done)
+    def epochs_left(self) -> float:
+        done = len(self.history.epoch_ends) - self.first_epoch
+        return math.inf if self.plan.epochs is None else max(0, self.plan.epochs - done)
 
-    def steps_to_go(self, history: History, pass_length: int) -> float:
-        """Until the steps or the epochs run out."""
-        into_pass = len(history.batch_sizes) - self.pass_start
-        return min(self.steps_left(history), self.epochs_left(history) * pass_length - into_pass)
+    def steps_to_go(self, pass_length: int) -> float:
+        """The number of steps until either the steps or the epochs run out."""
+        into_pass = self.step - self.pass_start
+        return min(self.steps_left(), self.epochs_left() * pass_length - into_pass)
 
-    def is_run(self, history: History) -> bool:
-        """Whether all its steps have been taken and recorded in epochs."""
-        recorded = max([self.first_step, *history.epoch_ends[-1:]]) == len(history.batch_sizes)
-        out_of_steps = recorded and not self.steps_left(history)
-        return self.cut_short or out_of_steps or not self.epochs_left(history)
-
-    def end_epoch(self, history: History, validation: dict[str, float], whole: bool) -> None:
+    def end_epoch(self, validation: dict[str, float], whole: bool) -> None:
         """Record the steps since the last epoch. They are a `whole` pass, or end inside one."""
-        self._record(history, len(history.batch_sizes), validation, whole)
+        self._record(self.step, validation, whole)
         self.told = 0
 
-    def catch_up(self, history: History) -> None:
+    def catch_up(self) -> None:
         """Record the epochs of passes that have run on."""
-        length = self.pass_length or 1
-        while self.runs_on and self.pass_start + length <= len(history.batch_sizes):
-            self._record(history, self.pass_start + length, {}, whole=True)
+        length = self.plan.pass_length or 1
+        while self.runs_on and self.pass_start + length <= self.step:
+            self._record(self.pass_start + length, {}, whole=True)
 
-    def _record(self, history: History, end: int, scores: dict[str, float], whole: bool) -> None:
-        history.add_epoch(max([self.pass_start, *history.epoch_ends[-1:]]), end, scores)
+    def _record(self, end: int, scores: dict[str, float], whole: bool) -> None:
+        self.history.add_epoch(max([self.pass_start, *self.history.epoch_ends[-1:]]), end, scores)
         if whole:
             self.passes, self.pass_start = self.passes + 1, end
 

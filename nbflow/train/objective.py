@@ -1,4 +1,4 @@
-"""The graph of a training step, before it is tied to any data."""
+"""The graph of a training step: its loss, metrics, gradients and updates."""
 
 from __future__ import annotations
 

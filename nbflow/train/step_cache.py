@@ -1,4 +1,4 @@
-"""What a trainer keeps on its session from one fit to the next: compiled steps, and data."""
+"""The step cache: a trainer's compiled steps and copies of data, kept from one fit to the next."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from nbflow.train.data.forms import Batches, Columns, Table
 from nbflow.train.data.sources import OnDevice, Source, drop_idle, open_source, put_all
 from nbflow.train.objective import Objective
 from nbflow.train.parallel import spread
-from nbflow.train.step_log import GPU_RING, RING, Journal
+from nbflow.train.step_log import GPU_RING, RING, StepLog
 from nbflow.train.steps import Inference, Training
 
 _T = TypeVar("_T")
 _MOST_KEPT = 6
 
 
-class Supplies(NamedTuple):
-    """What the user gave a fit, once checked."""
+class FitInputs(NamedTuple):
+    """The data, feeds, validation data and callbacks of a fit, once checked."""
 
     data: Table | Batches | None
     feeds: Columns
@@ -31,7 +31,7 @@ class Supplies(NamedTuple):
     callbacks: Sequence[Any]
 
 
-class Rig:
+class StepCache:
     """Opens the data of a fit, and builds the steps that read it."""
 
     def __init__(self, objective: Objective, session: Session, devices: Sequence[str]) -> None:
@@ -39,17 +39,17 @@ class Rig:
         self._origin = origin.current()._replace(scope=(), device=None, role="update")
         ring = GPU_RING if session.backend == "gpu" else RING
         with origin.inheriting(self._origin):
-            self.journal = Journal(len(objective.logged), ring)
+            self.log = StepLog(len(objective.logged), ring)
         self.sources: dict[str, Source] = {}
         """For "data", and perhaps for "validation"."""
         self._built: dict[Hashable, Any] = {}
 
-    def open(self, supplies: Supplies, size: int | None, copy: bool) -> Training:
+    def open(self, inputs: FitInputs, size: int | None, copy: bool) -> Training:
         """Make `sources` ready. With `copy`, data that fits is copied to the device."""
-        whole = put_all(self.session, supplies.feeds)
-        wanted = {"data": supplies.data}
-        if supplies.validation is not None:
-            wanted["validation"] = supplies.validation
+        whole = put_all(self.session, inputs.feeds)
+        wanted = {"data": inputs.data}
+        if inputs.validation is not None:
+            wanted["validation"] = inputs.validation
         self.sources = {
             role: source
             for role, source in self.sources.items()
@@ -68,17 +68,22 @@ class Rig:
         for source in self.sources.values():
             source.close(keep)
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether some of the data has been copied to the device."""
+        return any(isinstance(source, OnDevice) for source in self.sources.values())
+
     def infer(self, fetches: Sequence[Tensor], source: Source, step: int) -> list[Array]:
         """The values of `fetches` over all of `source`."""
         inference = self._kept(tuple(fetches), source, lambda s: Inference(fetches, s))
         return inference.run(source, step)
 
     def infer_once(
-        self, fetches: Sequence[Tensor], supplies: Supplies, size: int | None, step: int
+        self, fetches: Sequence[Tensor], inputs: FitInputs, size: int | None, step: int
     ) -> list[Array]:
         """`infer` for data that is gone through once, and so is not worth copying."""
         with origin.inheriting(self._origin):
-            source = open_source(self.session, supplies.data, supplies.feeds, size, copy=False)
+            source = open_source(self.session, inputs.data, inputs.feeds, size, copy=False)
         try:
             return self.infer(fetches, source, step)
         finally:
@@ -95,7 +100,7 @@ class Rig:
         if self.devices:
             batched = list(source.table.columns) if source.table else objective.inputs(source.whole)
             objective = spread(objective, batched, source.whole, self.devices)
-        return Training(objective, self.journal, source)
+        return Training(objective, self.log, source)
 
     def _kept(self, purpose: Hashable, source: Source, build: Callable[[Source], _T]) -> _T:
         columns = tuple(source.table.columns) if source.table else ()

@@ -1,4 +1,4 @@
-"""The count of committed steps, and their losses, kept where the steps run."""
+"""The step log: the count of committed steps and their losses, in a ring on the device."""
 
 from __future__ import annotations
 
@@ -11,28 +11,32 @@ from nbflow.ir.types import FLOAT64, INT64
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.session import Session
 from nbflow.support.interrupts import uninterrupted
-from nbflow.train.monitoring.history import History
+from nbflow.train.fit_plan import Position
 
 RING = 256
-"""The most steps that may be launched before the journal is read. A power of two."""
+"""The most steps that may be launched before the log is read. A power of two."""
 
 GPU_RING = 2048
-"""A GPU idles while the journal is read. A CPU would notice that each step copies all of it."""
+"""A GPU idles while the log is read. A CPU would notice that each step copies all of it."""
 
 
-class Journal:
-    """A step writes its line in the same commit as the weights, so the two cannot disagree."""
+class StepLog:
+    """A line for each step, written in the same commit as the weights so that the two agree."""
 
     def __init__(self, columns: int, ring: int = RING) -> None:
         self.ring = ring
         self.clock = ops.variable(0, INT64, "step", trainable=False)
         """How many steps have been committed. Random draws hash it."""
-        self._lines = ops.variable(np.zeros((columns, ring)), FLOAT64, "journal", trainable=False)
-        self.batch_sizes = np.zeros(ring, INT64)
-        """The host's own column. It is filled in before a step is launched."""
+        self._lines = ops.variable(np.zeros((columns, ring)), FLOAT64, "step_log", trainable=False)
+        self._sizes = np.zeros(ring, INT64)
+
+    def expect(self, steps: range, batch_size: int) -> None:
+        """Note the batch size of steps that are about to be launched."""
+        for number in steps:
+            self._sizes[number % self.ring] = batch_size
 
     def updates(self, values: Sequence[Tensor]) -> dict[Variable, Tensor]:
-        """What makes a step count itself and log `values`."""
+        """The updates that make a step count itself and log `values`."""
         # Everything has the shape of the ring from the start, which makes this one kernel.
         lines: Tensor = self._lines
         column = ops.broadcast_to(ops.arange(len(values)).reshape(-1, 1), lines.shape)
@@ -43,11 +47,11 @@ class Journal:
             lines = ops.where(here & ops.equal(column, number), wide, lines)
         return {self.clock: self.clock + 1, self._lines: lines}
 
-    def copy_to(self, history: History, session: Session) -> None:
-        """Wait for the steps in flight, and add those that `history` lacks."""
+    def copy_to(self, position: Position, session: Session) -> None:
+        """Wait for the steps in flight, and record the steps and epochs that the history lacks."""
         with session.lock:
             count, lines = session.read([self.clock, self._lines])
-            places = np.arange(len(history.batch_sizes), int(count)) % self.ring
-            if places.size:
-                with uninterrupted():
-                    history.add_steps(lines[:, places].T, self.batch_sizes[places].tolist())
+            places = np.arange(position.step, int(count)) % self.ring
+            with uninterrupted():
+                position.history.add_steps(lines[:, places].T, self._sizes[places].tolist())
+                position.catch_up()

@@ -1,4 +1,4 @@
-"""An objective tied to a source of batches, and compiled."""
+"""The compiled steps of a trainer: `Training` updates the weights, and `Inference` only fetches."""
 
 from __future__ import annotations
 
@@ -23,28 +23,28 @@ from nbflow.train.monitoring.history import weighted_mean
 from nbflow.train.monitoring.probe import Probe
 from nbflow.train.monitoring.statistics import Statistics
 from nbflow.train.objective import Objective
-from nbflow.train.step_log import Journal
+from nbflow.train.step_log import StepLog
 
 _EVALUATION_TICKS = 1 << 31
 """Keeps the random draws of an evaluation apart from those of training steps."""
 
 
 class Training:
-    """The step that trains, and one that only looks.
+    """The step that trains, and the step that measures its layers.
 
     Statistics come from a step of their own that commits nothing. Were they extra fetches of the
     training step, it would be fused differently, and could round differently.
     """
 
-    def __init__(self, objective: Objective, journal: Journal, source: Source) -> None:
-        updates = objective.updates | journal.updates(list(objective.logged.values()))
+    def __init__(self, objective: Objective, log: StepLog, source: Source) -> None:
+        updates = objective.updates | log.updates(list(objective.logged.values()))
         guard = _guarding({objective.logged["loss"], *objective.updates.values()})
         bound = _bound(list(updates.values()), source, guard)
         written = dict(zip(updates, bound, strict=True)) | source.updates
-        self.step = _compile(source, [], written, journal.clock, training=True)
+        self.step = _compile(source, [], written, log.clock, training=True)
         self._probe: Probe | None = Probe(objective)
         fetches = _bound(self._probe.fetches, source, _hold_averages)
-        clock = journal.clock
+        clock = log.clock
         self._look = _compile(source, fetches, {clock: clock}, clock, training=True)
 
     def measure(self, step: int, feeds: Columns) -> Statistics | None:

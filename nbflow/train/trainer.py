@@ -1,4 +1,4 @@
-"""`Trainer`: fitting, resuming, evaluating and predicting."""
+"""`Trainer`, the public face of training: fit, resume, pause, stop, evaluate and predict."""
 
 from __future__ import annotations
 
@@ -11,24 +11,29 @@ from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.optim.optimizer import Optimizer
+from nbflow.optim.settings import setting
 from nbflow.runtime.session import Session, default_session
 from nbflow.support import trees
 from nbflow.support.interrupts import uninterrupted
 from nbflow.train import arguments
-from nbflow.train.fit_plan import Course, whole_number
+from nbflow.train.control.controls import Controls
+from nbflow.train.control.signals import PatientInterrupt
+from nbflow.train.fit_plan import FitPlan, Position, whole_number
 from nbflow.train.loop import Loop
+from nbflow.train.monitoring.events import chosen_watcher
 from nbflow.train.monitoring.history import History
+from nbflow.train.monitoring.reporter import Reporter
+from nbflow.train.monitoring.text_bar import TextBar
 from nbflow.train.objective import Objective, checked_metrics
 from nbflow.train.parallel import checked_devices
-from nbflow.train.remote import RemoteControl
-from nbflow.train.signals import PatientInterrupt
-from nbflow.train.step_cache import Rig, Supplies
+from nbflow.train.saving import read_position, write_position
+from nbflow.train.step_cache import FitInputs, StepCache
 
-_NOTHING = Supplies(None, {}, None, ())
+_NOTHING = FitInputs(None, {}, None, ())
 _INFERENCE_BATCH = 256
 
 
-class Trainer(RemoteControl):
+class Trainer:
     """Lowers a scalar `loss`, and records it with `metrics`, a dict of tensors by name.
 
     `variables` narrows what is trained. `devices` splits each batch over several devices. `seed`
@@ -50,21 +55,33 @@ class Trainer(RemoteControl):
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise GraphError(f"{optimizer!r} is not an optimiser, such as nf.optim.Adam(1e-3).")
-        super().__init__(default_session() if session is None else session, optimizer)
+        self.session = default_session() if session is None else session
+        self.optimizer, self.quiet = optimizer, quiet
         self.loss, self.seed = loss, whole_number("seed", seed, 0) or 0
-        self.quiet = quiet
         self._objective = Objective(loss, checked_metrics(metrics), optimizer, variables)
-        self._rig = Rig(self._objective, self.session, checked_devices(devices))
+        self._cache = StepCache(self._objective, self.session, checked_devices(devices))
         self.history = History(self._objective.logged)
         self.best_weights: dict[str, Array] = {}
         """What `EarlyStopping` will restore. It is here so that a checkpoint holds it."""
-        self.course: Course | None = None
-        self._supplies = _NOTHING
+        self.position: Position | None = None
+        """The settings of the last fit, and how far it has got."""
+        self._inputs, self._controls = _NOTHING, Controls(background=False, status="ready")
 
     @property
     def step(self) -> int:
         """How many steps have been committed, over all fits."""
         return len(self.history.batch_sizes)
+
+    @property
+    def status(self) -> str:
+        """One of ready, running, paused, finished, stopped, interrupted and failed."""
+        return self._controls.status
+
+    @property
+    def learning_rate(self) -> float:
+        """The value of `optimizer.lr`, or the one that the next step will set."""
+        queued = self._controls.learning_rate
+        return float(self.session.read([self.optimizer.lr])[0]) if queued is None else queued
 
     def variables(self) -> dict[str, Variable]:
         """The variables of the model by path, with frozen ones and running statistics."""
@@ -93,21 +110,16 @@ class Trainer(RemoteControl):
             self._require_idle("fit")
             epochs, steps = whole_number("epochs", epochs, 0), whole_number("steps", steps, 0)
             size = whole_number("batch_size", batch_size, 1)
-            supplies = arguments.checked_supplies(
+            inputs = arguments.checked_inputs(
                 self._objective, data, feeds, validation, callbacks, size
             )
-            arguments.refuse_one_shots(supplies, epochs)
+            arguments.refuse_one_shots(inputs, epochs)
             self.collect()
-            course = Course(
-                *(1 if epochs is None and steps is None else epochs, steps, size, bool(shuffle)),
-                *(self.seed, arguments.rows_of(supplies), arguments.given(supplies)),
-                first_step=self.step,
-                first_epoch=len(self.history.epoch_ends),
-                pass_start=self.step,
-            )
-            if self.course:
-                course.follow(self.course)
-            return self._run(course, supplies, background, interrupt)
+            epochs = 1 if epochs is None and steps is None else epochs
+            rows, given = arguments.rows_of(inputs), arguments.given(inputs)
+            plan = FitPlan(epochs, steps, size, bool(shuffle), self.seed, rows, given)
+            position = Position.at_start(plan, self.history, self.position)
+            return self._run(position, inputs, background, interrupt)
 
     def resume(
         self,
@@ -124,23 +136,46 @@ class Trainer(RemoteControl):
         After `nf.load`, pass its data, feeds, validation and callbacks again. `epochs=` or `steps=`
         sets another total for that fit.
         """
-        if self._unpause():
+        if self._controls.unpause():
             return self.history
         with PatientInterrupt() as interrupt:
             self._require_idle("resume")
-            if self.course is None:
+            if self.position is None:
                 raise GraphError("This trainer has no fit to resume. Call fit, or nf.load first.")
-            parts = zip((data, feeds, validation, callbacks), self._supplies, strict=True)
-            given = Supplies._make(old if new is None else new for new, old in parts)
-            supplies = arguments.checked_supplies(self._objective, *given, self.course.batch_size)
-            if not self.course.ended:  # a second interrupt may have left epochs unrecorded
+            parts = zip((data, feeds, validation, callbacks), self._inputs, strict=True)
+            given = FitInputs._make(old if new is None else new for new, old in parts)
+            inputs = arguments.checked_inputs(
+                self._objective, *given, self.position.plan.batch_size
+            )
+            if not self.position.ended:  # a second interrupt may have left epochs unrecorded
                 self.collect()
-            course = arguments.with_settings(self.course, settings)
-            if course.ended and course.is_run(self.history):
+            plan = arguments.with_settings(self.position.plan, settings)
+            position = dataclasses.replace(self.position, plan=plan, ended=False)
+            if self.position.ended and position.is_complete:
                 return self.history
-            arguments.check_resumable(course, supplies)
-            course.ended = False
-            return self._run(course, supplies, background, interrupt, resumed=True)
+            arguments.check_resumable(plan, inputs)
+            return self._run(position, inputs, background, interrupt, resumed=True)
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Change `optimizer.lr` from the next step on, without waiting for the present one."""
+        rate = setting("lr", rate)
+        if not self._controls.set_learning_rate(rate):
+            self.session.assign(self.optimizer.lr, rate)
+
+    def pause(self, wait: bool = True) -> None:
+        """Hold a background fit until `resume()`. With `wait`, return once it is held."""
+        self._controls.pause(wait)
+
+    def stop(self, wait: bool = True, *, final: bool = False) -> None:
+        """End the fit after the present step. `resume()` can finish it, unless this is `final`."""
+        if self._controls.active and self.position:
+            self.position.cut_short |= final
+            self._controls.stop(wait)
+
+    def wait(self, timeout: float | None = None) -> History:
+        """Block until a background fit is over, and raise its error if it failed."""
+        self._controls.wait(timeout)
+        return self.history
 
     def evaluate(
         self, data: Any = None, *, batch_size: int | None = None, feeds: Any = None
@@ -149,10 +184,8 @@ class Trainer(RemoteControl):
 
         `batch_size` and `feeds` are by default those of the last fit.
         """
-        values, supplies = self._infer(
-            list(self._objective.logged.values()), data, batch_size, feeds
-        )
-        return self._rig.scores(values, supplies.data)
+        values, inputs = self._infer(list(self._objective.logged.values()), data, batch_size, feeds)
+        return self._cache.scores(values, inputs.data)
 
     def predict(
         self, fetches: Any, data: Any = None, *, batch_size: int | None = None, feeds: Any = None
@@ -165,11 +198,8 @@ class Trainer(RemoteControl):
 
     def collect(self) -> None:
         """Wait for the steps in flight, and bring `history` up to date."""
-        with self.session.lock:
-            self._rig.journal.copy_to(self.history, self.session)
-            if self.course and self.course.runs_on:
-                with uninterrupted():
-                    self.course.catch_up(self.history)
+        if self.position:
+            self._cache.log.copy_to(self.position, self.session)
 
     def snapshot(self) -> Snapshot:
         """All that `nf.save` writes. The caller holds the session's lock."""
@@ -178,46 +208,55 @@ class Trainer(RemoteControl):
         state = {f"optimizer/{k}": v for k, v in self.optimizer.state(weights).items()}
         arrays = {f"history/{k}": array for k, array in self.history.to_arrays().items()}
         arrays |= {f"best/{path}": array for path, array in self.best_weights.items()}
-        course = self.course and dataclasses.asdict(self.course)
-        return Snapshot(weights | state, arrays, {"seed": self.seed, "course": course})
+        notes = {"seed": self.seed, "course": self.position and write_position(self.position)}
+        return Snapshot(weights | state, arrays, notes)
 
     def restore(self, saved: Saved) -> None:
         """Take the state that `nf.load` has read and checked: all of it, or none."""
         self._require_idle("nf.load")
         history = History.from_arrays(saved.under("history/"), self._objective.logged)
-        seed, course = saved.notes["seed"], saved.notes["course"]
-        course = course and Course(**course)
+        seed, note = saved.notes["seed"], saved.notes["course"]
+        position = note and read_position(note, history)
         with uninterrupted():
-            self.session.write(saved.values | {self._rig.journal.clock: len(history.batch_sizes)})
-            self.history, self.course, self.seed = history, course, seed
+            self.session.write(saved.values | {self._cache.log.clock: len(history.batch_sizes)})
+            self.history, self.position, self.seed = history, position, seed
             self.best_weights = saved.under("best/")
 
     def __repr__(self) -> str:
         return f"<Trainer with {type(self.optimizer).__name__}, {self.status} at step {self.step}>"
 
+    def _require_idle(self, action: str) -> None:
+        if self._controls.active:
+            raise GraphError(
+                f"{action} has to wait: this trainer's fit is {self.status}. Call stop() or wait()."
+            )
+
     def _run(
         self,
-        course: Course,
-        supplies: Supplies,
+        position: Position,
+        inputs: FitInputs,
         background: bool,
         interrupt: PatientInterrupt,
         resumed: bool = False,
     ) -> History:
         self._objective.warn_if_stale()
         with uninterrupted():
-            self.course, self._supplies = course, supplies
+            self.position, self._inputs = position, inputs
             self.best_weights = self.best_weights if resumed else {}
-        loop = Loop(self, self._rig, course, supplies, background)
-        loop.reporter.start(resumed)
-        self._start(loop, interrupt)
+        controls = Controls(background)
+        reporter = Reporter((chosen_watcher(self.quiet) or TextBar)(self), position, background)
+        loop = Loop(self._cache, position, inputs, controls, reporter, self)
+        reporter.start(resumed)
+        self._controls = controls
+        controls.run(lambda: loop.run(PatientInterrupt() if background else interrupt))
         return self.history
 
     def _infer(
         self, tensors: list[Tensor], data: Any, size: int | None, feeds: Any
-    ) -> tuple[list[Array], Supplies]:
+    ) -> tuple[list[Array], FitInputs]:
         self._objective.warn_if_stale()
         size = whole_number("batch_size", size, 1)
-        size = size or (self.course.batch_size if self.course else _INFERENCE_BATCH)
-        feeds = self._supplies.feeds if feeds is None else feeds
-        supplies = arguments.checked_supplies(self._objective, data, feeds, None, (), size)
-        return self._rig.infer_once(tensors, supplies, size, self.step), supplies
+        size = size or (self.position.plan.batch_size if self.position else _INFERENCE_BATCH)
+        feeds = self._inputs.feeds if feeds is None else feeds
+        inputs = arguments.checked_inputs(self._objective, data, feeds, None, (), size)
+        return self._cache.infer_once(tensors, inputs, size, self.step), inputs

@@ -78,7 +78,7 @@ def test_fits_by_steps_go_on_through_the_same_pass():
     assert_same_arrays(pieces.state(), whole.state())
 
 
-def test_more_steps_than_the_journal_holds_are_all_recorded(session):
+def test_more_steps_than_the_step_log_holds_are_all_recorded(session):
     w = nf.variable(0.0)
     trainer = nf.Trainer(-w, nf.optim.SGD(1.0), session=session)
     assert trainer.fit(steps=9000).steps["loss"] == [-n for n in range(9000)]
@@ -98,7 +98,7 @@ def test_epochs_that_run_on_are_recorded_like_those_that_are_waited_for(
     if streamed:
         monkeypatch.setattr(sources, "_MOST_TO_COPY", 0)
     free, waited = run(), run(callbacks=[SimpleNamespace(on_epoch=lambda trainer: None)])
-    assert free.trainer.course.runs_on and not waited.trainer.course.runs_on
+    assert free.trainer.position.runs_on and not waited.trainer.position.runs_on
     assert free.trainer.history.epoch_ends[-6:] == [304, 305, 309, 313, 317, 319]
     assert_same_run(free, waited)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.train.fit_plan import Course
+from nbflow.train.fit_plan import FitPlan
 from tests.train.models import Model, assert_same_arrays
 
 
@@ -97,19 +97,19 @@ def test_a_run_that_diverges_keeps_its_last_good_state_and_can_go_on(session):
 
 @pytest.mark.parametrize("taken", [False, True], ids=["alone", "another cell takes the error"])
 def test_a_bad_batch_is_not_skipped_when_later_epochs_are_queued(session, taken, monkeypatch):
-    x, count, order_of = nf.placeholder(("batch",)), nf.variable(0.0), Course.order_of
+    x, count, order_of = nf.placeholder(("batch",)), nf.variable(0.0), FitPlan.order_of
     late = nf.cast(count >= 600, "float32")
     loss = nf.mean(nf.log(1 - x * late)) - count  # each step adds 1 to count
     trainer = nf.Trainer(loss, nf.optim.SGD(1.0), session=session)
 
-    def meddle(course, passes):
+    def meddle(plan, passes):
         try:
             session.synchronize()
         except nf.NonFiniteError:
             monkeypatch.undo()
-        return order_of(course, passes)
+        return order_of(plan, passes)
 
-    monkeypatch.setattr(Course, "order_of", meddle if taken else order_of)
+    monkeypatch.setattr(FitPlan, "order_of", meddle if taken else order_of)
     error = failure(trainer, {x: [0, 0, 1, 0]}, epochs=1000, batch_size=1, shuffle=False)
     assert error.step == session.run(count) == 602
     assert trainer.history.epoch_ends == list(range(4, 601, 4))

@@ -73,7 +73,7 @@ def test_randomly_timed_real_interrupts(backend, count, watched, tmp_path):
         )
         if not cut:
             took *= 0.9
-        elif trainer.course.first_step:  # otherwise it came before the fit had begun
+        elif trainer.position.first_step:  # otherwise it came before the fit had begun
             hits += 1
             trainer.resume()
             assert trainer.history == history
@@ -92,7 +92,7 @@ def test_real_interrupts_while_the_step_is_built(backend):
     for delay in np.linspace(0, time.perf_counter() - began, 25):
         model = build()
         interrupted_after(delay, lambda model=model: model.fit(epochs=2))
-        if model.trainer.course is None:
+        if model.trainer.position is None:
             model.fit(epochs=2)
         model.trainer.resume()
         assert_same_run(model, whole)

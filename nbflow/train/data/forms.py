@@ -1,4 +1,4 @@
-"""The two forms of a user's data: arrays of equal length, and an iterable of batches."""
+"""The forms of data that `fit` accepts: arrays of equal length, and iterables of batches."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ways of getting batches into steps. The fastest keeps the data on the device."""
+"""The sources of batches: whole arrays, streamed rows, a copy on the device, or an iterable."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class OnDevice(Source):
     """Batches are gathered from a copy on the device, so the host has nothing to send.
 
     A batch is a variable that the step before it has filled, as are the row numbers of the next.
-    That keeps both gathers off a GPU's critical path, and a vetoed step does not move on.
+    That keeps both gathers off a GPU's critical path, and an aborted step does not move on.
     """
 
     def __init__(self, session: Session, table: Table, whole: Columns, size: int) -> None:

@@ -1,16 +1,13 @@
-"""How a fit tells a display what is happening, without knowing what kind of display it is."""
+"""`Watcher`, the base class of a fit's displays, and the `Progress` that it is sent."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from nbflow.train.trainer import Trainer
-
-Status = Literal["running", "paused", "finished", "stopped", "interrupted", "failed"]
+Status = Literal["ready", "running", "paused", "finished", "stopped", "interrupted", "failed"]
 
 
 class Progress(NamedTuple):
@@ -37,7 +34,7 @@ class Watcher:
     trains. During `update`, `trainer.history` may lack the steps that a GPU is still working on.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
 
     def start(self, progress: Progress) -> None:
@@ -53,7 +50,8 @@ class Watcher:
         """Once, however the fit ended."""
 
 
-WatcherFactory = Callable[["Trainer"], Watcher]
+WatcherFactory = Callable[[Any], Watcher]
+"""Takes the `Trainer`."""
 
 _default: WatcherFactory | None = None
 _override: ContextVar[WatcherFactory | None] = ContextVar("watcher", default=None)
@@ -75,9 +73,6 @@ def watching(factory: WatcherFactory) -> Iterator[None]:
         _override.reset(token)
 
 
-def new_watcher(trainer: Trainer) -> Watcher:
-    """The watcher for a fit that starts now."""
-    from nbflow.train.monitoring.text_bar import TextBar
-
-    usual = Watcher if trainer.quiet else _default or TextBar
-    return (_override.get() or usual)(trainer)
+def chosen_watcher(quiet: bool) -> WatcherFactory | None:
+    """The display for a fit that starts now. `None` means the text bar."""
+    return _override.get() or (Watcher if quiet else _default)

@@ -1,4 +1,4 @@
-"""What a trainer has recorded: by epoch, by step, and at intervals from inside the model."""
+"""`History`: a trainer's losses and metrics by epoch and by step, and its layer statistics."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding where the NaN of a vetoed step came from, by running it again node by node in NumPy."""
+"""Finding where the NaN of an aborted step came from, by running it again node by node in NumPy."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ class _FoundError(Exception):
     """Carries a `_Blame` out of the body of a loop."""
 
 
-class Autopsy:
-    """The step after the last committed one, on the feeds that it had."""
+class Postmortem:
+    """A replay of the step that was aborted, on the feeds that it had."""
 
     def __init__(
         self, objective: Objective, session: Session, clock: Variable, feeds: Mapping[Tensor, Array]
@@ -64,8 +64,8 @@ class Autopsy:
         self._results: dict[Variable | None, Value] = {None: sized[objective.loss]}
         self._results |= zip(step.updates, values[len(written) :], strict=True)
 
-    def error(self, step: int, rows: Array | slice, veto: NonFiniteError) -> NonFiniteError:
-        """The report. `rows` are the batch's rows in the data; `veto` is what the device saw."""
+    def error(self, step: int, rows: Array | slice, abort: NonFiniteError) -> NonFiniteError:
+        """The report. `rows` are the batch's rows in the data; `abort` is what the device saw."""
         blames = self._replay()
         bad = [
             (target, blames[value]) for target, value in self._results.items() if value in blames
@@ -74,7 +74,7 @@ class Autopsy:
         bad.sort(key=lambda pair: pair[0] is not None and not pair[0].trainable)
         kept = "Nothing of it was committed: the weights are the last good ones."
         if not bad:  # the device rounds differently from NumPy, and overflowed where NumPy did not
-            error = NonFiniteError(f"Step {step} overflowed. {kept}\n{veto}")
+            error = NonFiniteError(f"Step {step} overflowed. {kept}\n{abort}")
             target = tensor = None
         else:
             target, blame = bad[0]

@@ -1,4 +1,4 @@
-"""Keeping the time of a fit, and telling its watcher."""
+"""Timing a fit, and sending its progress to its display."""
 
 from __future__ import annotations
 
@@ -6,14 +6,10 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from nbflow.ir.messages import counted
-from nbflow.train.fit_plan import Course
-from nbflow.train.monitoring.events import Progress, Status, new_watcher
-
-if TYPE_CHECKING:
-    from nbflow.train.trainer import Trainer
+from nbflow.train.fit_plan import Position
+from nbflow.train.monitoring.events import Progress, Status, Watcher
 
 _UPDATE_SECONDS = 0.04
 
@@ -21,18 +17,17 @@ _UPDATE_SECONDS = 0.04
 class Reporter:
     """The only caller of a `Watcher`."""
 
-    def __init__(self, trainer: Trainer, course: Course, background: bool) -> None:
-        self._trainer, self._course, self._background = trainer, course, background
-        self._watcher = new_watcher(trainer)
+    def __init__(self, watcher: Watcher, position: Position, background: bool) -> None:
+        self._watcher, self._position, self._background = watcher, position, background
         self._began = self._updated = time.perf_counter()
         self._first_tick: tuple[int, float] | None = None
         """The step and the time once compiling was over, from which the speed is taken."""
-        self.pass_length = course.pass_length
+        self.pass_length = position.plan.pass_length
 
     def start(self, resumed: bool) -> None:
         """Open the display, and say so if this is not the first training."""
         self._watcher.start(self._progress("running"))
-        step, epochs = self._trainer.step, len(self._trainer.history.epoch_ends)
+        step, epochs = self._position.step, len(self._position.history.epoch_ends)
         if resumed:
             self._watcher.note(f"Resuming at step {step}.")
         elif step:
@@ -44,7 +39,7 @@ class Reporter:
     def tick(self) -> None:
         """Some steps have been recorded."""
         now = time.perf_counter()
-        self._first_tick = self._first_tick or (self._trainer.step, now - self._began)
+        self._first_tick = self._first_tick or (self._position.step, now - self._began)
         if now - self._updated >= _UPDATE_SECONDS:
             self._watcher.update(self._progress("running"))
             if self._background:
@@ -62,22 +57,22 @@ class Reporter:
 
     def end(self, status: Status, error: BaseException | None) -> None:
         """Close the display."""
-        step = self._trainer.step
+        step = self._position.step
         if status in ("interrupted", "stopped"):
             self._watcher.note(
                 f"{status.capitalize()} at step {step}. Nothing is lost: resume() carries on."
             )
-        elif self._course.cut_short:
+        elif self._position.cut_short:
             self._watcher.note(f"Stopped early, at step {step}.")
         self._watcher.end(self._progress(status)._replace(error=error))
 
     def _progress(self, status: Status) -> Progress:
-        course, history, length = self._course, self._trainer.history, self.pass_length
-        now, elapsed = self._trainer.step, time.perf_counter() - self._began
-        step, epoch = now - course.first_step, len(history.epoch_ends) - course.first_epoch
-        left = course.steps_to_go(history, length) if length else course.steps_left(history)
+        at, length = self._position, self.pass_length
+        now, elapsed = self._position.step, time.perf_counter() - self._began
+        step, epoch = now - at.first_step, len(at.history.epoch_ends) - at.first_epoch
+        left = at.steps_to_go(length) if length else at.steps_left()
         steps = None if left == math.inf else step + max(0, int(left))
         eta = None
         if steps is not None and self._first_tick and now > self._first_tick[0]:
             eta = (steps - step) * (elapsed - self._first_tick[1]) / (now - self._first_tick[0])
-        return Progress(status, step, steps, epoch, course.epochs, elapsed, eta, self._background)
+        return Progress(status, step, steps, epoch, at.plan.epochs, elapsed, eta, self._background)

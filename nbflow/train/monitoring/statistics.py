@@ -1,4 +1,4 @@
-"""Measurements from inside a model, and what they say in plain words."""
+"""Layer statistics, and the warnings drawn from them: vanishing, exploding and dead units."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Statistics(NamedTuple):
 
 
 def next_due(statistics: Sequence[Statistics]) -> int:
-    """Often at first, when most changes. It depends on counts alone, so a resumed run agrees."""
+    """The step to measure next. It depends on counts alone, so a resumed fit agrees."""
     if not statistics:
         return 0
     last = statistics[-1].step

@@ -1,4 +1,4 @@
-"""Letting an interrupt wait a moment for the end of a step."""
+"""Ctrl-C and Jupyter's stop button: an interrupt waits a moment for the end of a step."""
 
 from __future__ import annotations
 

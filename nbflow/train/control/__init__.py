@@ -1,0 +1,1 @@
+"""Pausing, stopping and interrupting a fit, and background fits. Read `controls.py`."""
