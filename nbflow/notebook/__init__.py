@@ -1,1 +1,1 @@
-"""Magics, formatters, widgets and live displays. Nothing else in nbflow imports this package."""
+"""Everything that needs IPython: magics, widgets and live displays. Start with `extension.py`."""

@@ -1,4 +1,4 @@
-"""What `%load_ext nbflow` does."""
+"""`%load_ext nbflow`: installing the magic, formatters, tracebacks and live displays."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""In a notebook, a variable shows its value in the default session, and a profile its timeline."""
+"""Cell outputs for nbflow's objects: a variable's value, and a profile's timeline."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class InPlace:
 
 
 class CellWatcher(LiveFit):
-    """A click cannot reach a cell that is running, so only a background fit has buttons."""
+    """Shows a fit in its cell, with buttons if it is in the background, where clicks arrive."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer, InPlace())

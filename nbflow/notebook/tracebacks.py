@@ -54,7 +54,7 @@ def install(shell: InteractiveShell) -> None:
 
 
 def _shortened(entries: list[TracebackType], error: BaseException) -> list[TracebackType]:
-    """An error that nbflow did not mean to raise keeps the frames in which it happened."""
+    """The frames to show: the user's, and for an unexpected error those where it happened."""
     modules = list(map(_module, entries))
     ours = [module.partition(".")[0] == "nbflow" for module in modules]
     if not any(ours):

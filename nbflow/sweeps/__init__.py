@@ -1,1 +1,1 @@
-"""Many training runs at once, on a Dask cluster."""
+"""`nf.sweep`: many training runs at once, on a Dask cluster. Start with `running.py`."""

@@ -37,7 +37,7 @@ class Share(NamedTuple):
 
 
 def local_share(trials: int, workers: int | None) -> Share:
-    """By default a worker for each GPU, or without one, for each core of the quota."""
+    """The size of a local cluster: by default a worker for each GPU, or else for each core."""
     site = read_site(site_files())
     cores = thread_budget(DeviceConfig(), this_host(), site)
     try:
@@ -72,7 +72,7 @@ def local_client(share: Share) -> Iterator[distributed.Client]:
 
 @contextmanager
 def _script_hidden() -> Iterator[None]:
-    """Otherwise each new process would import the user's script, and so run its sweep again."""
+    """Hide the user's script, which each new process would import, running its sweep again."""
     main = vars(sys.modules["__main__"])
     origins: dict[str, object] = {
         name: main[name] for name in ("__file__", "__spec__") if name in main

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nbflow.sweeps.table import Row, table_html, tally
-from nbflow.sweeps.trials import Sketch, Trial, sketch
+from nbflow.sweeps.trials import Curves, Trial, thin_curves
 from nbflow.viz.plots import charts
 from nbflow.viz.plots.frames import Pacer, Screen, duration, frame
 
@@ -27,14 +27,14 @@ def set_screens(factory: Callable[[], Screen] | None) -> None:
 
 
 class Display:
-    """Keeps what the running trials have reported."""
+    """A view of a running sweep. `news` has each trial's latest report."""
 
     def __init__(self, trials: Sequence[Trial]) -> None:
         self.trials = trials
         self.news: dict[Trial, dict[str, Any]] = {}
 
     def show(self, last: bool = False) -> None:
-        """Called often. It decides itself whether to draw."""
+        """Draw, if a frame is due or this is the last."""
         raise NotImplementedError
 
 
@@ -64,10 +64,10 @@ class _Overlay(Display):
         self._pacer.draw(self._draw, force=last)
 
     def _draw(self) -> None:
-        rows, sketches, done = [], [], 0.0
+        rows, runs, done = [], [], 0.0
         for trial, colour in zip(self.trials, charts.colours(len(self.trials)), strict=True):
             news = self.news.get(trial, {})
-            curves = news.get("curves", {}) if trial.history is None else sketch(trial.history)
+            curves = news.get("curves", {}) if trial.history is None else thin_curves(trial.history)
             share = news.get("done", 0.0) if trial.status != "finished" else 1.0
             done += 1.0 if trial.status == "failed" else share
             status = (
@@ -78,19 +78,19 @@ class _Overlay(Display):
             latest = {name: values[-1] for name, (_, values) in curves.items() if values}
             rows.append(Row(trial, status, trial.results or latest, colour))
             if curves and trial.status != "failed":  # a divergence would flatten all the others
-                sketches.append((curves, colour))
+                runs.append((curves, colour))
         count = len(self.trials)
         headline = f"{tally(self.trials)} · {duration(time.perf_counter() - self._began)}"
-        drawn = _overlays(sketches[-_MOST_CURVES:])
+        drawn = _overlays(runs[-_MOST_CURVES:])
         text = f"<Live sweep of {count} trials>"
         self._screen(frame(text, headline, done / count, drawn, table_html(rows)))
 
 
-def _overlays(sketches: Sequence[tuple[Sketch, str]]) -> list[charts.Chart]:
-    """Runs are compared on held-out data where there is some."""
-    known = dict.fromkeys(name for curves, _ in sketches for name in curves)
+def _overlays(runs: Sequence[tuple[Curves, str]]) -> list[charts.Chart]:
+    """A chart for each curve, with a line for each trial; on held-out data if there is some."""
+    known = dict.fromkeys(name for curves, _ in runs for name in curves)
     names = [name for name in known if name == "loss" or f"val_{name}" not in known]
     return [
-        charts.fitted(name, [charts.line(*c[name], colour) for c, colour in sketches if name in c])
+        charts.fitted(name, [charts.line(*c[name], colour) for c, colour in runs if name in c])
         for name in names[:_MOST_CHARTS]
     ]

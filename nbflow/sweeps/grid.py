@@ -1,4 +1,4 @@
-"""From what the user asks for to the parameters of each trial."""
+"""Expanding a sweep's grid into the parameters of each trial."""
 
 from __future__ import annotations
 

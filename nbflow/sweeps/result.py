@@ -1,4 +1,4 @@
-"""What a sweep returns."""
+"""`SweepResult`: the trials of a sweep as a table, a plot, and a way to pick the best."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SweepResult:
-    """`trials` are in the order of the grid, with those that failed or were cancelled."""
+    """The trials of a sweep in the order of the grid, with the failed and the cancelled."""
 
     trials: list[Trial]
 

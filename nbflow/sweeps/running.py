@@ -23,9 +23,9 @@ from nbflow.sweeps.grid import expand
 from nbflow.sweeps.result import SweepResult
 from nbflow.sweeps.serialisation import pack
 from nbflow.sweeps.table import tally
-from nbflow.sweeps.trial_store import Shelf
+from nbflow.sweeps.trial_store import TrialStore
 from nbflow.sweeps.trials import Trial
-from nbflow.sweeps.worker import Terms, run_trial
+from nbflow.sweeps.worker import SweepSettings, run_trial
 
 Future: TypeAlias = "distributed.Future[bytes]"
 
@@ -55,12 +55,14 @@ def sweep(
     share = local_share(len(trials), workers) if client is None else None
     seed = whole_number("seed", seed, 0, 2**63 - 1)
     function = pack(trial, "The trial function")
-    terms = Terms(f"nbflow-sweep-{uuid.uuid4().hex}", function, seed, str(default_float()), share)
-    shelf = None
+    settings = SweepSettings(
+        f"nbflow-sweep-{uuid.uuid4().hex}", function, seed, str(default_float()), share
+    )
+    store = None
     if folder is not None:
-        shelf = Shelf(Path(folder).expanduser(), trial, trials, seed, terms.default_float)
-        shelf.restore()
-    run = _Run(trials, terms, shelf)
+        store = TrialStore(Path(folder).expanduser(), trial, trials, seed, settings.default_float)
+        store.restore()
+    run = _Run(trials, settings, store)
     display = new_display(trials)
     try:
         display.show()
@@ -76,10 +78,12 @@ def sweep(
 
 
 class _Run:
-    """The trials that have to run, packed."""
+    """One sweep in progress: it submits the trials that are missing, and collects them."""
 
-    def __init__(self, trials: list[Trial], terms: Terms, shelf: Shelf | None) -> None:
-        self._trials, self._terms, self._shelf = trials, terms, shelf
+    def __init__(
+        self, trials: list[Trial], settings: SweepSettings, store: TrialStore | None
+    ) -> None:
+        self._trials, self._settings, self._store = trials, settings, store
         self._arguments = {n: _arguments(trials[n]) for n in self.waiting()}
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         """Reports, and futures that are done."""
@@ -89,10 +93,10 @@ class _Run:
         return [n for n, trial in enumerate(self._trials) if trial.status in ("waiting", "running")]
 
     def finish(self, client: Any, display: Display) -> None:
-        name = self._terms.name
+        name = self._settings.name
         client.subscribe_topic(name, lambda event: self._inbox.put(event[1]))
         try:
-            client.register_plugin(self._terms, name)
+            client.register_plugin(self._settings, name)
             self._submit(client, self.waiting())
             self._collect(display)
             # Dask also blames the trials that were only queued on a worker when it died.
@@ -124,7 +128,7 @@ class _Run:
             numbers,
             *zip(*(self._arguments[number] for number in numbers), strict=True),
             key=[(group, number) for number in numbers],
-            sweep=self._terms.name,
+            sweep=self._settings.name,
         )
         self._open.update(zip(futures, numbers, strict=True))
         for future in futures:
@@ -149,13 +153,13 @@ class _Run:
         with uninterrupted():
             vars(trial).update(outcome)
             del self._open[future]
-            if self._shelf and trial.status == "finished":
-                self._shelf.keep(trial)
+            if self._store and trial.status == "finished":
+                self._store.save(trial)
         future.release()
 
 
 def _arguments(trial: Trial) -> tuple[bytes, dict[str, Future]]:
-    """Dask would look inside plain parameters for tasks, and has to see those that are futures."""
-    remote = {k: v for k, v in trial.params.items() if isinstance(v, distributed.Future)}
-    local = {name: value for name, value in trial.params.items() if name not in remote}
-    return pack(local, f"The parameters {trial.label}"), remote
+    """A trial's parameters: pickled, or Dask would search them for tasks; and its futures."""
+    futures = {k: v for k, v in trial.params.items() if isinstance(v, distributed.Future)}
+    local = {name: value for name, value in trial.params.items() if name not in futures}
+    return pack(local, f"The parameters {trial.label}"), futures

@@ -1,4 +1,4 @@
-"""Packing a trial function, with all that it refers to, for the journey to a worker."""
+"""Pickling a trial function, with all that it refers to, to send it to a worker."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _public_op(name: str) -> Op:
 
 
 def _code_with_source(code: bytes, lines: list[str]) -> CodeType:
-    """A worker does not have the user's cell, and errors should still quote it."""
+    """Restore code with its source lines, so that errors on a worker can quote the cell."""
     restored = marshal.loads(code)
     linecache.cache[restored.co_filename] = 0, None, lines, restored.co_filename
     return restored

@@ -24,14 +24,14 @@ class Row(NamedTuple):
 
 
 def tally(trials: Sequence[Trial]) -> str:
-    """Such as `6 finished, 2 failed`."""
+    """The count of each status, such as `6 finished, 2 failed`."""
     counts = Counter(trial.status for trial in trials)
     order = ("finished", "failed", "cancelled", "running", "waiting")
     return ", ".join(f"{counts[status]:,} {status}" for status in order if counts[status])  # type: ignore[index]
 
 
 def table_html(rows: Sequence[Row]) -> str:
-    """Of too many rows, those that are running or have failed are shown first."""
+    """The table. Of too many rows, it keeps those that are running or have failed."""
     urgent = sorted(
         range(len(rows)), key=lambda n: rows[n].trial.status not in ("running", "failed")
     )

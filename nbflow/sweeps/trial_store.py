@@ -6,7 +6,7 @@ import inspect
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,14 @@ from dask.base import tokenize
 
 from nbflow.formats import checkpoint_file
 from nbflow.ir.errors import FormatError
-from nbflow.ir.graph import Op
 from nbflow.ir.messages import warn
+from nbflow.sweeps.naming import trial_hash
 from nbflow.sweeps.trials import Trial
 from nbflow.train.monitoring.history import History
 
 
-class Shelf:
-    """`settings` are whatever else decides a trial's outcome, such as the seed."""
+class TrialStore:
+    """The folder of one sweep. `settings` are what else decides an outcome, such as the seed."""
 
     def __init__(
         self, folder: Path, function: Callable[..., Any], trials: Sequence[Trial], *settings: Any
@@ -33,7 +33,7 @@ class Shelf:
         self._files: dict[Trial, Path] = {}
         repeats = Counter[str]()
         for trial in trials:
-            token = tokenize(_lasting(trial.params), settings)[:16]
+            token = trial_hash(trial.params, settings)
             repeats[token] += 1
             self._files[trial] = folder / f"trial-{token}-{repeats[token]}.safetensors"
 
@@ -52,7 +52,7 @@ class Shelf:
                 "and are used as they are. To run them again, give another folder."
             )
 
-    def keep(self, trial: Trial) -> None:
+    def save(self, trial: Trial) -> None:
         """Write a finished trial. If that fails, the sweep goes on."""
         arrays = {f"weights/{path}": array for path, array in trial.weights.items()}
         if trial.history is not None:
@@ -94,22 +94,8 @@ def _read(file: Path, trial: Trial) -> str:
     return notes["code"]
 
 
-def _lasting(value: Any) -> Any:
-    """Functions by name, since the pickle of one from a cell differs in each kernel."""
-    if isinstance(value, Mapping):
-        return sorted((repr(name), _lasting(part)) for name, part in value.items())
-    if isinstance(value, list | tuple):
-        return [_lasting(part) for part in value]
-    if isinstance(value, Op):
-        return repr(value)
-    named = inspect.isfunction(value) or inspect.isclass(value)
-    if named and "<" not in value.__qualname__:
-        return f"<{value.__module__}.{value.__qualname__}>"
-    return repr(value) if isinstance(value, str | int | float | None) else value
-
-
 def _code_of(function: Any) -> Any:
-    """What a function does, without its line numbers and its file."""
+    """The code of a function, without its line numbers and its file."""
     code = getattr(getattr(function, "func", function), "__code__", function)
     if not inspect.iscode(code):
         return type(code).__name__

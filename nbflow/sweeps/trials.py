@@ -18,10 +18,10 @@ from nbflow.train.monitoring.history import History
 from nbflow.train.trainer import Trainer
 from nbflow.viz.markup import printable
 
-Sketch: TypeAlias = dict[str, tuple[list[int], list[float]]]
+Curves: TypeAlias = dict[str, tuple[list[int], list[float]]]
 """Steps and values by the name of the curve, few enough to send often."""
 
-_SKETCH_POINTS = 100
+_MOST_POINTS = 100
 
 
 @dataclass(eq=False, repr=False)
@@ -54,7 +54,7 @@ class Trial:
 
     @property
     def label(self) -> str:
-        """Such as `lr=0.01, width=64`."""
+        """The parameters as text, such as `lr=0.01, width=64`."""
         return ", ".join(f"{name}={shown(value)}" for name, value in self.params.items())
 
     def __repr__(self) -> str:
@@ -71,10 +71,10 @@ def shown(value: Any) -> str:
     return printable(name, 40)
 
 
-def sketch(history: History) -> Sketch:
+def thin_curves(history: History) -> Curves:
     """Each curve by epoch, or by step until there are two epochs."""
     by_epoch = len(history.epoch_ends) > 1
     steps = history.epoch_ends if by_epoch else range(1, len(history.batch_sizes) + 1)
-    kept = slice(None, None, -(len(steps) // _SKETCH_POINTS + 1))  # backwards, to keep the latest
+    kept = slice(None, None, -(len(steps) // _MOST_POINTS + 1))  # backwards, to keep the latest
     curves = history if by_epoch else history.steps
     return {name: (list(steps[kept])[::-1], y[kept][::-1]) for name, y in curves.items()}

@@ -1,4 +1,4 @@
-"""What happens on a worker: one trial, in a session of its own."""
+"""Running one trial on a Dask worker, in a session of its own."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ from nbflow.runtime.session import Session, set_default_session
 from nbflow.sweeps.cluster import Share, config_for
 from nbflow.sweeps.grid import plain
 from nbflow.sweeps.serialisation import pack
-from nbflow.sweeps.trials import Trial, sketch
+from nbflow.sweeps.trials import Trial, thin_curves
 from nbflow.train.monitoring.events import Progress, Watcher, watching
 from nbflow.train.trainer import Trainer
 
 _REPORT_SECONDS = 0.5
 _PATIENCE_SECONDS = 1.0
-"""How long a trial waits for its turn, before it asks for a worker that may be free."""
+"""How long a trial waits for the process, before it asks for a worker that may be free."""
 
 _one_at_a_time = threading.Lock()
-"""The default session and the seed belong to the process, so its threads take turns."""
+"""The default session and the seed belong to the process, so it runs one trial at a time."""
 
 
 @dataclass
-class Terms(distributed.WorkerPlugin):
+class SweepSettings(distributed.WorkerPlugin):
     """What all trials of a sweep have in common.
 
     As a plugin it is sent once, and reaches workers that join later. As an input of the tasks it
@@ -51,17 +51,17 @@ class Terms(distributed.WorkerPlugin):
     share: Share | None
 
 
-def run_trial(number: int, params: bytes, remote: dict[str, Any], *, sweep: str) -> bytes:
-    """A packed `Trial`. `remote` has the parameters that were already on the cluster."""
+def run_trial(number: int, params: bytes, futures: dict[str, Any], *, sweep: str) -> bytes:
+    """A packed `Trial`. `futures` has the parameters that were already on the cluster."""
     if not _one_at_a_time.acquire(timeout=_PATIENCE_SECONDS):
         raise distributed.Reschedule
     record, began = Trial({}), time.perf_counter()
     try:
-        terms: Any = distributed.get_worker().plugins[sweep]
-        line = _Line(number, sweep, record)
-        line.report({})
-        with _fresh_defaults(terms), watching(lambda trainer: _Reporter(trainer, line)):
-            _record(record, pickle.loads(terms.function)(**pickle.loads(params), **remote))
+        settings: Any = distributed.get_worker().plugins[sweep]
+        channel = _Channel(number, sweep, record)
+        channel.report({})
+        with _fresh_defaults(settings), watching(lambda trainer: _Reporter(trainer, channel)):
+            _record(record, pickle.loads(settings.function)(**pickle.loads(params), **futures))
     except (Exception, SystemExit) as error:
         record.status, record.error = "failed", f"{type(error).__name__}: {error}"
         record.traceback = traceback.format_exc()
@@ -72,18 +72,18 @@ def run_trial(number: int, params: bytes, remote: dict[str, Any], *, sweep: str)
 
 
 @contextmanager
-def _fresh_defaults(terms: Terms) -> Iterator[None]:
-    """They are put back afterwards, because a worker may be a thread in the user's process."""
-    config, float_before = config_for(distributed.get_worker(), terms.share), default_float()
+def _fresh_defaults(settings: SweepSettings) -> Iterator[None]:
+    """A new session, seed and float type. The old come back: a worker may be the user's thread."""
+    config, float_before = config_for(distributed.get_worker(), settings.share), default_float()
     with (
         Session(config=config) as session,
-        seeds.derived(terms.name),
+        seeds.derived(settings.name),
         threadpoolctl.threadpool_limits(config.threads),
     ):
         session_before = set_default_session(session)
         try:
-            set_default_float(terms.default_float)
-            seeds.seed(terms.seed)
+            set_default_float(settings.default_float)
+            seeds.seed(settings.seed)
             yield
         finally:
             set_default_float(float_before)
@@ -106,7 +106,7 @@ def _record(record: Trial, returned: Any) -> None:
     record.status = "finished"
 
 
-class _Line:
+class _Channel:
     """The connection to the sweep: curves go out, and the word to stop comes in."""
 
     def __init__(self, number: int, name: str, record: Trial) -> None:
@@ -122,11 +122,11 @@ class _Line:
 
 
 class _Reporter(Watcher):
-    def __init__(self, trainer: Trainer, line: _Line) -> None:
+    def __init__(self, trainer: Trainer, channel: _Channel) -> None:
         super().__init__(trainer)
-        self._line, line.record.history = line, trainer.history
+        self._channel, channel.record.history = channel, trainer.history
 
     def update(self, progress: Progress) -> None:
-        if time.perf_counter() >= self._line.due:
+        if time.perf_counter() >= self._channel.due:
             done = progress.step / progress.steps if progress.steps else 0.0
-            self._line.report({"done": done, "curves": sketch(self.trainer.history)})
+            self._channel.report({"done": done, "curves": thin_curves(self.trainer.history)})

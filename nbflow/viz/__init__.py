@@ -1,1 +1,1 @@
-"""Pictures and plots. This package only looks: it changes no state, and needs no notebook."""
+"""Pictures (`graph/`, `backprop/`), plots (`plots/`) and timelines. They change no state."""

@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 
 class Body:
-    """It has IPython's syntax, and its lines are known to tracebacks and to the nodes it builds."""
+    """A cell's statements, in IPython's syntax, with lines that tracebacks and nodes can quote."""
 
     def __init__(self, shell: InteractiveShell, text: str) -> None:
         self._shell = shell

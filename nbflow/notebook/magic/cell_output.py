@@ -49,7 +49,7 @@ def cell_output(
 
 
 def _final(tensors: list[Value], others: list[Value]) -> list[Value]:
-    """Those that nothing else in the cell builds on. A loss counts although it has gradients."""
+    """The tensors that nothing else in the cell builds on, apart from their gradients."""
     used = {
         x
         for node in ordered([*tensors, *others])
@@ -60,7 +60,7 @@ def _final(tensors: list[Value], others: list[Value]) -> list[Value]:
 
 
 def _is_updates(x: Any) -> bool:
-    """Gradients also come in a dict by variable, and are not updates."""
+    """Whether `x` is a dict of variables' next values, and not one of their gradients."""
     return (
         isinstance(x, dict)
         and len(x) > 0
@@ -88,7 +88,7 @@ def _fetch(name: str, shell: InteractiveShell) -> Any:
 
 
 def _feeds(text: str, shell: InteractiveShell) -> dict[Any, Any]:
-    """The dict may be in quotes, and so may the names of its tensors."""
+    """The value of `--feed`. The dict may be in quotes, and so may the names in it."""
     feeds = _evaluate("--feed", text, shell)
     if isinstance(feeds, str):
         feeds = _evaluate("--feed", feeds, shell)

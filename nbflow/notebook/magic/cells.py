@@ -16,7 +16,7 @@ from nbflow.viz.graph.outline.names import bound
 
 
 class Cell:
-    """One run. It refers weakly to what it built, which lives only while the user has it."""
+    """One run of a cell, with weak references to the variables and optimisers that it built."""
 
     def __init__(self, name: str | None, assigned: list[str]) -> None:
         self.name = name
@@ -64,7 +64,7 @@ class Cell:
         return value.node.origin.cell is self.run
 
     def likeness(self, earlier: Cell) -> float:
-        """From 0 to 1. From a half up, `earlier` is taken for a run of the same cell."""
+        """How like `earlier` this run is, from 0 to 1. From a half up, it is the same cell."""
         if self.name or earlier.name:
             return float(self.name == earlier.name)
         if earlier.run in self.builds_on or earlier.names.isdisjoint(self.assigned):
@@ -74,7 +74,7 @@ class Cell:
 
 
 def _file(entries: WeakValueDictionary[str, Any], path: str, entry: Any) -> None:
-    """A path that is used again gets a number."""
+    """Add `entry` under `path`, with a number if that path is taken."""
     unique, uses = path, 1
     while unique in entries:
         uses += 1

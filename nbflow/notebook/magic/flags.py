@@ -1,4 +1,4 @@
-"""The first line of a `%%nbflow` cell."""
+"""Parsing the flags on the first line of a `%%nbflow` cell."""
 
 from __future__ import annotations
 

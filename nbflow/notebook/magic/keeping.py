@@ -64,7 +64,7 @@ class Keeper:
         return "\n".join(lines) or "Nothing to keep: the cell has no variables."
 
     def _state_moves(self, old: Optimizer, new: Optimizer) -> dict[Variable, Variable]:
-        """The learning rate is not among them: it is what the cell now says."""
+        """The optimiser state to copy, new from old. The rate is what the cell now says."""
         moves: dict[Variable, Variable] = {}
         for variable, slots in old.slots.items():
             heir = self._heir(variable)

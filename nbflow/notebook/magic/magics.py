@@ -1,4 +1,4 @@
-"""`%%nbflow`."""
+"""`%%nbflow`: running a cell as a transaction that replaces the cell's earlier run."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def install(shell: InteractiveShell) -> None:
 
 
 def _with_a_body(lines: list[str]) -> list[str]:
-    """IPython refuses a cell magic without a body, which is how one asks for `--help`."""
+    """Add a body to a bare `%%nbflow --help`, which IPython would refuse."""
     alone = len(lines) == 1 and lines[0].split()[:1] == ["%%nbflow"]
     return [*lines, "pass\n"] if alone else lines
 

@@ -1,4 +1,4 @@
-"""What the widgets around pictures share."""
+"""The base class of the widgets, which also show as plain HTML."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class Interactive:
-    """Shows as a widget, and as its own HTML where there is no kernel or no trust."""
+    """An output that shows as a widget, or as its own HTML without a kernel or trust."""
 
     @cached_property
     def widget(self) -> ipywidgets.Widget:

@@ -1,4 +1,4 @@
-"""`nf.explore`."""
+"""`nf.explore`: a picture of a graph, with menus that open and fold its blocks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nbflow.viz.graph.picture import Picture, note_html
 
 
 class Explorer(Interactive):
-    """What `nf.explore` returns. `picture` is the picture as it now stands."""
+    """A picture with menus, from `nf.explore`. `picture` is the picture as it now stands."""
 
     def __init__(self, picture: Picture) -> None:
         self.picture = picture

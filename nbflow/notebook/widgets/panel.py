@@ -45,7 +45,7 @@ def device_panel(session: Session | None = None) -> DevicePanel:
 
 
 class DevicePanel(widgets.VBox):
-    """The controls edit a `Form`; only Apply and Release touch the session."""
+    """The device panel. Its controls edit a `Form`; only Apply and Release touch the session."""
 
     def __init__(self, session: Session, name: str) -> None:
         self._session, self._name = session, name
@@ -103,7 +103,7 @@ class DevicePanel(widgets.VBox):
         return _PENDING
 
     def _attempt(self, action: Callable[[], str | None]) -> None:
-        """What a widget's callback raises or warns goes to a log that nobody reads."""
+        """Run `action`, and show its text, warnings or error, which would go to a hidden log."""
         try:
             with warnings.catch_warnings(record=True) as told:
                 warnings.simplefilter("always", UserWarning)

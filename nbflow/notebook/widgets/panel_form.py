@@ -1,4 +1,4 @@
-"""What the device panel's controls hold before it is applied. It needs no widget to be tested."""
+"""The device panel's settings before they are applied, as plain data without widgets."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Section:
 
 
 class Form:
-    """Starts from a configuration, and changes only the parts of it that are edited."""
+    """An editable configuration, which changes only the parts of the original that are edited."""
 
     def __init__(self, config: DeviceConfig, cards: Sequence[Card], host: Host, site: Site) -> None:
         specs = resolve(config, cards, host, site)

@@ -1,4 +1,4 @@
-"""The set-up that is in force, as memory bars and as code. It shows without a kernel."""
+"""The device panel's report of the set-up in force: memory bars, and code to paste."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def as_code(session: Session, name: str) -> str:
 
 
 def as_text(session: Session) -> str:
-    """Only what was asked for, so that it is the same on every machine."""
+    """The set-up as text, with only what was asked for: the same on every machine."""
     lines = [f"Devices of the {session.backend} back end:"]
     for device in session.devices:
         limit = show_bytes(device.memory_limit_bytes) if device.spec.limited else "no limit"

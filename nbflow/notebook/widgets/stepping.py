@@ -1,4 +1,4 @@
-"""`nf.backprop`."""
+"""`nf.backprop`: a slider that steps through the forward and the backward pass."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nbflow.viz.backprop.passes import Passes
 
 
 class Backprop(Interactive, Passes):
-    """What `nf.backprop` returns. Printing it gives every step as text."""
+    """The slider and picture of `nf.backprop`. Printing it gives every step as text."""
 
     def _build(self) -> ipywidgets.Widget:
         last = len(self.steps) - 1

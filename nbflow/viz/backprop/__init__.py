@@ -1,1 +1,1 @@
-"""Backpropagation, one node at a time."""
+"""Backpropagation shown one node at a time, for `nf.backprop`. Start with `passes.py`."""

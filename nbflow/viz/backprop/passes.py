@@ -30,7 +30,7 @@ _MOST_UNFOLDED = 60
 
 
 class Passes:
-    """`steps` are the positions of the slider, and `picture` has all the numbers."""
+    """Backpropagation through one loss: its `steps`, and a `picture` with all the numbers."""
 
     def __init__(self, loss: Value, feeds: Feeds | None, session: Session | None) -> None:
         tensors = tensors_in(loss, "backprop")
@@ -79,7 +79,7 @@ class Passes:
 
 
 def _number_the_nameless(parts: list[Item | Block]) -> None:
-    """A formula needs a name for every value: v1, v2 and so on."""
+    """Call the values that have no name v1, v2 and so on, for use in formulas."""
     items = [part for part in parts if isinstance(part, Item)]
     taken = {item.name for item in items}
     free = (name for number in itertools.count(1) if (name := f"v{number}") not in taken)

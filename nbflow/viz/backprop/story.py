@@ -43,7 +43,7 @@ class _Share(NamedTuple):
 
 
 class Story:
-    """Runs the graph once, and then knows every step."""
+    """All the steps of a forward and a backward pass, from one run of the graph."""
 
     def __init__(self, diagram: Diagram, loss: Value, probe: Probe) -> None:
         self._diagram = diagram
@@ -204,7 +204,7 @@ def _chain(sides: list[str], array: Array, *, as_norm: bool = False) -> str:
 
 
 def _names(diagram: Diagram) -> dict[Value, str]:
-    """What leaves a folded block is called after it, and an earlier round after the one shown."""
+    """A name for each value in formulas. What leaves a folded block is called after it."""
     names: dict[Value, str] = {}
     for item, box in diagram.box_of.items():
         earlier = box.role == "op" and item not in diagram.own
@@ -214,7 +214,7 @@ def _names(diagram: Diagram) -> dict[Value, str]:
 
 
 def _after_their_inputs(boxes: list[Box], diagram: Diagram) -> list[Box]:
-    """In the given order, but a folded block waits for whatever it takes."""
+    """The boxes in the given order, except that each comes after all that it takes."""
     needs: dict[Box, set[Box]] = defaultdict(set)
     for arrow in diagram.arrows:
         if arrow.flow in ("data", "transfer"):

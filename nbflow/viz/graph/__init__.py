@@ -1,1 +1,1 @@
-"""Pictures of graphs: nodes become an outline, which folds into a diagram, which becomes DOT."""
+"""Pictures of graphs: nodes become an outline, a diagram, then DOT. Start with `drawing.py`."""

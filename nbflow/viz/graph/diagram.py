@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
 @dataclass(eq=False)
 class Box:
-    """An item, or a folded block."""
+    """One box of the picture: an item, or a folded block."""
 
     role: Role
     title: str
@@ -46,7 +46,7 @@ class Box:
 
 @dataclass(eq=False)
 class Frame:
-    """An open block."""
+    """The border drawn around an open block."""
 
     title: str = ""
     contents: list[Box | Frame] = field(default_factory=list)
@@ -60,7 +60,7 @@ class Arrow(NamedTuple):
 
 
 class Diagram:
-    """What is in sight of an outline under one folding."""
+    """The boxes and arrows that show an outline, given which of its blocks are open."""
 
     def __init__(self, root: Block, folding: Folding) -> None:
         self._folding = folding
@@ -128,7 +128,7 @@ class Diagram:
         return boxes
 
     def _share_boxes(self, repeat: Block, shown: Block) -> int:
-        """Let the items of the hidden rounds stand on their twins. Returns the shown round."""
+        """Map the items of a repeat's hidden rounds to the shown round's boxes; give its number."""
         twins = [item for item in shown.items() if not item.is_source]
         sources = [item for item in shown.items() if item.is_source]
         numbered = 1
@@ -177,7 +177,7 @@ class Diagram:
                 tail.values = list(dict.fromkeys([*tail.values, *leaving]))
 
     def _thin_out_asides(self) -> None:
-        """Folded gradients and updates read nearly everything. One arrow each tells the story."""
+        """Keep only the main arrows into folded gradients and updates, which read everything."""
 
         def main(arrow: Arrow) -> bool:
             return arrow.tail.fetched or arrow.tail.role == "fetch" or arrow.tail in self._asides
@@ -192,7 +192,7 @@ class Diagram:
 
 
 def title_of(block: Block) -> str:
-    """For example `encoder`, `layers.0: Dense` or `block0 … block3 x4`."""
+    """The title of a block, such as `encoder`, `layers.0: Dense` or `block0 … block3 x4`."""
     name = ": ".join(dict.fromkeys(filter(None, [block.name, block.kind])))
     return f"{name or 'repeat'} x{len(block.children)}" if block.repeats else name
 
@@ -203,7 +203,7 @@ def _facts(block: Block) -> list[str]:
 
 
 def _short_name(item: Item) -> str:
-    """A variable inside its module needs only the end of its path."""
+    """An item's name; for a variable inside its module, only the end of its path."""
     name = item.name
     if item.role == "variable":
         for block in ancestors(item):

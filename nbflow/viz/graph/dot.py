@@ -170,13 +170,13 @@ def _text(
 
 
 def _tooltip(lines: list[str]) -> str:
-    """Graphviz reads the backslashes of a tooltip twice."""
+    """Lines escaped for a tooltip, whose backslashes Graphviz reads twice."""
     escaped = (html.escape(printable(line)) for line in lines)
     return "&#10;".join(escaped).replace("\\", "\\" * 4)
 
 
 def _longest_path(diagram: Diagram) -> int:
-    """In boxes. The count stops once it is too long for a row, so a cycle does no harm."""
+    """The boxes on the longest path, counted only up to a row's length, so cycles end."""
     arrows = [arrow for arrow in diagram.arrows if arrow.flow in ("data", "transfer")]
     reached, length = set(diagram.boxes), 0
     while reached and length <= _LONGEST_ROW:

@@ -1,4 +1,4 @@
-"""`nf.draw`."""
+"""`nf.draw`: from tensors to a `Picture`, stage by stage."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ _FORMATS = (".svg", ".png", ".pdf", ".dot")
 
 
 class Picture:
-    """What `nf.draw` returns. Its numbers are those of the moment at which it was made."""
+    """A drawn graph, from `nf.draw`. Its numbers are those of the moment at which it was made."""
 
     def __init__(
         self,

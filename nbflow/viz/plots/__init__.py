@@ -1,1 +1,1 @@
-"""Plots of training. A `Chart` says what to draw; it becomes a live frame or a figure."""
+"""Plots of training, as live SVG frames and as matplotlib figures. Start with `charts.py`."""

@@ -1,4 +1,4 @@
-"""What the plots of a history show, apart from how they are drawn."""
+"""`Chart` and `Line`: the data of a plot, for both the SVG and the matplotlib renderer."""
 
 from __future__ import annotations
 

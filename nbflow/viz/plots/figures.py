@@ -28,7 +28,7 @@ _KINDS = ("weights", "gradients", "activations")
 
 
 class CellFigure(Figure):
-    """Shows as a cell's result without pyplot, which would show it twice and keep it alive."""
+    """A figure that shows in a cell without pyplot, which would show it twice and keep it."""
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
@@ -117,7 +117,7 @@ def _draw(ax: Axes, chart: charts.Chart) -> None:
 
 
 def _make_logarithmic(ax: Axes) -> None:
-    """With plain numbers, and with 2 and 5 as well where the powers of ten are too few."""
+    """Make the y axis logarithmic, labelled at 2 and 5 too where powers of ten are few."""
 
     def between(value: float, position: float) -> str:
         low, high = ax.get_ylim()
@@ -178,7 +178,7 @@ def _legend_under(ax: Axes) -> None:
 
 
 def _plain(text: str) -> str:
-    """matplotlib reads dollars as mathematics, and hides a label that starts with an underscore."""
+    """Text that matplotlib shows as it is, despite dollars and leading underscores."""
     return (" " * text.startswith("_") + printable(text, 60)).replace("$", r"\$")
 
 

@@ -1,4 +1,4 @@
-"""What every live display has: a headline, a bar, charts, and a pace that keeps it cheap."""
+"""One frame of a live display (headline, bar and charts), and how often to draw one."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def remark(text: str, colour: str = palette.LINE) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Such as `4.2 s`, `3 min 05 s` or `2 h 10 min`."""
+    """A time as text, such as `4.2 s`, `3 min 05 s` or `2 h 10 min`."""
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60:02} min"

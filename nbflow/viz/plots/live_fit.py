@@ -19,7 +19,7 @@ _MOST_LAYERS = 24
 
 
 class LiveFit(Watcher):
-    """Sends frames to `screen`."""
+    """Watches a fit, and sends frames of its progress to `screen`."""
 
     def __init__(self, trainer: Trainer, screen: Screen) -> None:
         super().__init__(trainer)

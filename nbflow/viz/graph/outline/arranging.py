@@ -47,7 +47,7 @@ def arrange(root: Block, names: Names, *, repeats: bool = True) -> Block:
         _cut_into_parts(block)
     for item in items:
         if item.is_source:
-            item.parent = _home(item, users[item], root)
+            item.parent = _enclosing_block(item, users[item], root)
             item.parent.children.append(item)
     for block in root.blocks():
         _bundle_sources(block)
@@ -60,7 +60,7 @@ def arrange(root: Block, names: Names, *, repeats: bool = True) -> Block:
 
 
 def _postpone_slices(items: list[Item], users: dict[Item, list[Item]]) -> None:
-    """Slices that were all taken before a loop belong to the rounds that use them."""
+    """Move slices that were all taken before a Python loop to the rounds that use them."""
     for item in sorted(items, key=lambda item: -item.order):
         if item.role == "op" and len(users[item]) == 1 and users[item][0].role == "op":
             kind = item.values[0].node.op.kind
@@ -113,7 +113,7 @@ def _fold_repeats(block: Block, signatures: _Signatures) -> None:
 
 
 def _first_of_round(children: list[Part], repeat: Repeat) -> int:
-    """A round begins at the earliest line of the user's loop, and otherwise as late as it can."""
+    """Where a repeat begins: at the earliest line of the user's loop, or as late as it can."""
 
     def line(at: int) -> int:
         child = children[at]
@@ -143,7 +143,7 @@ def _cut_into_parts(block: Block) -> None:
         block.adopt(parts)
 
 
-def _home(source: Item, users: list[Item], root: Block) -> Block:
+def _enclosing_block(source: Item, users: list[Item], root: Block) -> Block:
     """The innermost block around all that use `source`, gradients and updates aside."""
     forward = [user for user in users if user.origin.role == "forward" and user.role != "update"]
     paths = [ancestors(user) for user in {u.parent: u for u in forward or users}.values()]

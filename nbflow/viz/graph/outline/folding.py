@@ -1,4 +1,4 @@
-"""Which blocks of an outline are open."""
+"""Choosing which blocks of an outline a picture shows open, and which as one box."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ROOM_FOR_DETAIL = 20
 
 
 class Folding(NamedTuple):
-    """Maps each open block to the one whose children it shows: itself, or one of its rounds."""
+    """The open blocks, each with the block whose children it shows: itself, or one round."""
 
     shown: dict[Block, Block]
     cramped: bool = False
@@ -89,7 +89,7 @@ def _is_layer(block: Block) -> bool:
 
 
 def _by_kind(blocks: Iterable[Block]) -> list[list[Block]]:
-    """Blocks of one kind open together, or the picture would show a difference that is none."""
+    """Blocks grouped by kind. A group opens together, so that equal blocks look equal."""
     groups = defaultdict(list)
     for block in blocks:
         groups[block.aside, block.kind or block.name.rstrip("0123456789")].append(block)
@@ -97,7 +97,7 @@ def _by_kind(blocks: Iterable[Block]) -> list[list[Block]]:
 
 
 def _contents(block: Block) -> Block:
-    """Of a repeat, the last round if it holds a result that the user has named, else the first."""
+    """What an open block shows. For a repeat, the first round, or the last if that is named."""
     if not block.repeats:
         return block
     first, last = block.children[0], block.children[-1]

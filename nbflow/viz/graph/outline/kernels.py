@@ -29,7 +29,7 @@ _UNWRITTEN = (Kind.VIEW, Kind.FORMULA, Kind.CHECK)
 
 
 class PlanOutline:
-    """`written` is the outline of the user's graph, which has the names. `fetches` name results."""
+    """The outline of a plan. The names come from `written`, the outline of the user's graph."""
 
     def __init__(self, plan: Plan, written: Block, fetches: Sequence[str]) -> None:
         self.root = Block()
@@ -71,8 +71,8 @@ class PlanOutline:
                 for source, target in zip(task.sources, task.targets, strict=True):
                     self._writers[target] = self._link(source).source
             elif task.bodies:
-                rounds = f" x{task.count}" if isinstance(task, Repeat) else ""
-                inside = block.add(task.nodes[0].op.name + rounds)
+                times = f" x{task.count}" if isinstance(task, Repeat) else ""
+                inside = block.add(task.nodes[0].op.name + times)
                 self._read(task.children, inside)
                 self.items[task] = self.items[task.children[-1]]  # it is timed as a whole
             else:
@@ -132,7 +132,7 @@ def _source(backend: Backend, task: Task) -> str:
 
 
 def _is_shown(buffer: Buffer) -> bool:
-    """The status and the tokens of checks are bookkeeping."""
+    """Whether a buffer is drawn. The status and the tokens of checks are not."""
     return buffer.role != "status" and (buffer.role != "constant" or buffer.value is not None)
 
 

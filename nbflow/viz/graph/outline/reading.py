@@ -137,8 +137,8 @@ class _Reader:
         bodies = functions(node)
         length = node.attrs.get("length")
         counted_as = " x" if isinstance(length, int) else " over "
-        rounds = "" if length is None else f"{counted_as}{length}"
-        block = self._block_of(node).add(node.op.name + rounds)
+        times = "" if length is None else f"{counted_as}{length}"
+        block = self._block_of(node).add(node.op.name + times)
         taken = max(len(body.parameters) for body in bodies.values())
         links = [self.link(x) for x in node.inputs[: len(node.inputs) - taken]]
         arguments = [self.link(x) for x in node.inputs[len(node.inputs) - taken :]]
@@ -152,7 +152,7 @@ class _Reader:
     def _read_body(
         self, node: Node, body: Function, block: Block, arguments: list[Link], loops: bool
     ) -> list[Link]:
-        """What a body captures is linked directly. What changes each round comes in by a port."""
+        """Read the body of a loop or branch. What changes each iteration comes in by a port."""
         carries = len(node.outputs) if node.op.kind is Kind.WHILE else node.attrs.get("carries", 0)
         kinds = ["carry"] * carries + ["row"] * node.attrs.get("sequences", 0)
         inner = _Reader(block, self.names, (), (), node)

@@ -13,7 +13,7 @@ _LEAST_SAVED = 12
 
 
 class Repeat(NamedTuple):
-    """`rounds` stretches of `period` elements. They could also begin up to `slack` later."""
+    """A stretch of `period` elements that occurs `rounds` times, and could start `slack` later."""
 
     start: int
     period: int

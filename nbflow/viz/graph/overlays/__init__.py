@@ -1,0 +1,1 @@
+"""What is drawn onto a diagram: values, costs, devices, NaNs. Start with `annotations.py`."""

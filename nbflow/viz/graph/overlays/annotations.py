@@ -29,7 +29,7 @@ def show_numbers(diagram: Diagram, probe: Probe, loss: Value | None) -> None:
 def write_numbers(
     diagram: Diagram, arrays: Mapping[Value, Array], slopes: Mapping[Value, Value]
 ) -> None:
-    """`arrays` has the numbers of values, and of the gradients that `slopes` gives for them."""
+    """Write into each box the numbers of its value, and of its gradient in `slopes`."""
     for box in diagram.boxes:
         if len(box.values) != 1 or (value := box.values[0]) not in arrays:
             continue

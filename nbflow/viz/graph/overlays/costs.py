@@ -44,7 +44,7 @@ def plan_overlay(
 
 
 def _show(costs: Mapping[Item, float], overlay: str, caveat: str, diagram: Diagram) -> None:
-    """`costs` are seconds or bytes. A folded block or a repeat has the sum of its items."""
+    """Colour and label each box by its seconds or bytes. A folded block sums its items."""
     totals: dict[Box, float] = defaultdict(float)
     for item, cost in costs.items():
         if box := diagram.box_of.get(item):

@@ -35,7 +35,7 @@ def postmortem_picture(error: NonFiniteError, depth: int | None, direction: str 
 
 
 def _item_of(value: Value, items: list[Item]) -> Item | None:
-    """A gradient's node has the stamp of the forward node that it belongs to."""
+    """The item that draws `value`; for a gradient, that of its forward node."""
     stamp = value.node.origin.stamp
     found = [item for item in items if any(value is own for own in item.values)]
     found = found or [item for item in items if item.origin.stamp == stamp]
