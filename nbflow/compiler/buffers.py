@@ -14,7 +14,7 @@ from nbflow.ir.types import Array, DType
 
 @dataclass(eq=False)
 class Buffer:
-    """Dense memory on one device. Variables and the status have homes outside any plan."""
+    """Dense memory on one device. Variables and the status live outside any plan."""
 
     shape: tuple[int, ...]
     dtype: DType

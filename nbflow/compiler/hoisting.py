@@ -1,4 +1,4 @@
-"""Moving work that is the same at every turn of a loop in front of that loop."""
+"""Moving work that is the same at every iteration of a loop in front of that loop."""
 
 from __future__ import annotations
 

@@ -48,10 +48,10 @@ class Lowering:
         return self.statuses.setdefault(device, Buffer((2,), INT64, device, "status"))
 
     def variable(self, variable: Variable, device: str) -> Buffer:
-        """The home of a variable."""
+        """The buffer that holds a variable."""
         if variable not in self.variables:
-            home = Buffer(variable.sizes, variable.dtype, device, "variable", variable)
-            self.variables[variable] = home
+            buffer = Buffer(variable.sizes, variable.dtype, device, "variable", variable)
+            self.variables[variable] = buffer
         return self.variables[variable]
 
     def lower(

@@ -1,6 +1,6 @@
 """Copying a factor of a product into the order in which its tiles read it.
 
-A tile holds a few vectors of columns for each of a few rows. At every turn of its loop it loads
+A tile holds a few vectors of columns for each of a few rows. Each iteration of its loop loads
 those vectors from one factor, and one number for each row from the other.
 """
 
@@ -55,11 +55,11 @@ def packed(launch: Launch, processor: Processor) -> list[Launch]:
     return [dataclasses.replace(launch, kernel=normalise(each)) for each in (*copies, kernel)]
 
 
-def _crowded(gap: int, turns: int, reuse: int) -> bool:
+def _crowded(gap: int, iterations: int, reuse: int) -> bool:
     """Whether loads that are `gap` bytes apart miss the cache often enough for a copy to pay."""
     if not gap or gap % _FAR_APART:
         return False
-    if gap * turns >= CACHED_BYTES:  # they push each other out of the second level
+    if gap * iterations >= CACHED_BYTES:  # they push each other out of the second level
         return reuse >= _WORTH_COMPACTING
     return gap % (2 * _FAR_APART) == 0 and reuse >= _ALWAYS_WORTH_COMPACTING
 

@@ -11,8 +11,8 @@ from nbflow.compiler.kernels.splitting import split_reduction
 from nbflow.compiler.plan import Target
 from nbflow.compiler.tasks import Launch, Task
 
-_LONGEST_FOLD = 2048
-"""Operands of a longer fold would leave the second-level cache, and its sum would round badly."""
+_LONGEST_REDUCTION = 2048
+"""Operands of a longer one would leave the second-level cache, and its sum would round badly."""
 
 
 class CpuTarget(Target):
@@ -27,11 +27,11 @@ class CpuTarget(Target):
 
 
 def _parts(kernel: Kernel) -> int:
-    """Into how many stretches to split a fold. It depends on sizes alone, not on threads."""
-    if kernel.width <= _LONGEST_FOLD:
+    """Into how many stretches to split a reduction. It depends on sizes alone, not on threads."""
+    if kernel.width <= _LONGEST_REDUCTION:
         return 1
     # The partial results must stay small beside the operands.
     affordable = (
         max(code.payload.buffer.size for code in kernel.loads or kernel.stores) // kernel.rows
     )
-    return min(kernel.width // (_LONGEST_FOLD // 2), affordable // 4, _LONGEST_FOLD)
+    return min(kernel.width // (_LONGEST_REDUCTION // 2), affordable // 4, _LONGEST_REDUCTION)

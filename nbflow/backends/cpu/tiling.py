@@ -73,7 +73,7 @@ def choose_tiling(kernel: Kernel, processor: Processor) -> Tiling:
 
 
 def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:
-    """The loops over tiles, from the slowest, each as an outer axis and a number of turns.
+    """The loops over tiles, from the slowest, each as an outer axis and a number of iterations.
 
     Row by row, a product reads the whole of its column factor for each tile of rows. If that is
     too large for the cache, it goes through all the rows for one block of columns at a time.
@@ -93,11 +93,11 @@ def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:
     room = CACHED_BYTES // 2 // (column_bytes * tiling.span(tiling.axis))
     blocks: list[tuple[Axis, int]] = []
     within: list[tuple[Axis, int]] = []
-    for axis, turns in reversed(loops(columns)):
-        near = next(n for n in range(max(1, min(room, turns)), 0, -1) if turns % n == 0)
-        blocks.insert(0, (axis, turns // near))
+    for axis, iterations in reversed(loops(columns)):
+        near = next(n for n in range(max(1, min(room, iterations)), 0, -1) if iterations % n == 0)
+        blocks.insert(0, (axis, iterations // near))
         within.insert(0, (axis, near))
-        room = room // near if near == turns else 0
+        room = room // near if near == iterations else 0
     return [*loops(batch), *blocks, *loops(rows), *within]
 
 
@@ -108,12 +108,14 @@ def cost(kernel: Kernel, tiling: Tiling) -> float:
     for once, loop in kernel.phases:
         total += sum(_slots(kernel, tiling, once))
         if loop:
-            folds = sum(code.op == "reduce" for code in loop)
+            reductions = sum(code.op == "reduce" for code in loop)
             memory, arithmetic = _slots(kernel, tiling, loop)
             # A little of the smaller term breaks ties towards fewer loads.
-            busy = max(memory, arithmetic, latency * bool(folds)) + 0.2 * min(memory, arithmetic)
+            busy = max(memory, arithmetic, latency * bool(reductions)) + 0.2 * min(
+                memory, arithmetic
+            )
             total += busy * tiling.steps(kernel.inner)
-            total += _ACROSS_LANES * folds * tiling.rows * (tiling.axis in kernel.inner)
+            total += _ACROSS_LANES * reductions * tiling.rows * (tiling.axis in kernel.inner)
     return (total + 4 * len(kernel.outer)) * tiling.steps(kernel.outer)
 
 
@@ -139,7 +141,7 @@ def _slots(kernel: Kernel, tiling: Tiling, codes: list[Scalar]) -> tuple[float, 
 
 
 def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
-    """Whether an element shares its cache line with neither the next row's nor the next turn's."""
+    """Whether an element shares its cache line with neither the next row nor the next iteration."""
     axes = (tiling.unrolled, *kernel.inner[-1:])
     gaps = (step(access.payload.address, axis) * access.dtype.itemsize for axis in axes)
     return all(gap >= CACHE_LINE for gap in gaps)
@@ -153,7 +155,7 @@ def _candidates(kernel: Kernel, processor: Processor) -> Iterator[Tiling]:
         lanes = min(widest, 1 << (axis.size - 1).bit_length())
         most = 1 if axis in kernel.inner else min(4, -(-axis.size // lanes))
         if kernel.product is None:
-            # Copies hide the latency of a fold and the cost of looping, but take time to compile.
+            # Copies hide a reduction's latency and the cost of looping, but take time to compile.
             single_loop = len(kernel.phases) <= 2
             yield Tiling(axis, lanes, max(1, min(most, 48 // size)) if single_loop else 1)
             continue

@@ -35,7 +35,7 @@ def dependencies(tasks: Sequence[Task], addresses: Mapping[Buffer, int]) -> list
         read, written = stretches(task.reads), stretches(task.writes)
         before = {writer[stretch] for stretch in read | written if stretch in writer}
         before.update(*(readers.pop(stretch, ()) for stretch in written))
-        # Checks may report in any order, but all of them before the commit looks for a veto.
+        # Checks may report in any order, but all of them before the commit looks at the status.
         found.append(before.union(checkers) if isinstance(task, Commit) else before)
         if _checks(task):
             checkers.append(number)

@@ -1,4 +1,4 @@
-"""Reshaping tasks for a GPU, before their memory is planned."""
+"""What the compiler asks of a GPU: which work goes to a library, and how kernels are split."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbflow.backends.cuda.codegen.rows import fold_parts
+from nbflow.backends.cuda.codegen.rows import reduction_parts
 from nbflow.backends.cuda.codegen.tiling import Factor, as_matrices, product_parts
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel, load, store
@@ -26,7 +26,7 @@ _TF32_FROM = 5 * 10**7
 _BLAS_WORKSPACE = 4 << 20
 
 _MOST_UNROLLED = 4096
-"""Tasks in all the turns of a loop. Written out, it runs faster but takes longer to load."""
+"""Tasks in all the iterations of a loop. Written out, it runs faster but takes longer to load."""
 
 _WORTH_PACKING = 256
 """How often each element of a factor has to be used for a copy in a better order to pay."""
@@ -45,7 +45,7 @@ class BlasCall(Gemm):
 
 @dataclass(eq=False)
 class Loop(Repeat):
-    """A `Repeat` that stays a loop in the graph. Any other is written out turn by turn."""
+    """A `Repeat` that stays a loop in the graph. Any other is unrolled."""
 
     counter: Buffer
 
@@ -69,7 +69,7 @@ class CudaTarget(Target):
             return [task]
         matrices = as_matrices(task.kernel)
         if matrices is None:
-            return split_reduction(task, fold_parts(task.kernel, self._multiprocessors))
+            return split_reduction(task, reduction_parts(task.kernel, self._multiprocessors))
         if by_blas := self._by_blas(task):
             return by_blas
         parts = product_parts(matrices, self._multiprocessors)

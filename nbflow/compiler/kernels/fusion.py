@@ -6,7 +6,7 @@ earlier and so run later, which is why no cycle can arise.
 
 A producer is taken only if the kernel would compute each of its elements exactly once: either one
 for every position of the loops, or one for every row. Views are never taken or stored. They are
-folded into the index at which their operand is read.
+merged into the index at which their operand is read.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import BOOL
 
 VIEWS = (Kind.VIEW, Kind.WINDOW)
-_FOLDS = (Kind.REDUCTION, Kind.CONTRACTION)
-_FUSIBLE = (Kind.ELEMENTWISE, Kind.CHECK, Kind.INDEXED, *_FOLDS)
+_REDUCING = (Kind.REDUCTION, Kind.CONTRACTION)
+_FUSIBLE = (Kind.ELEMENTWISE, Kind.CHECK, Kind.INDEXED, *_REDUCING)
 
 _MOST_NODES = 96
 """Keeps kernels quick to compile, and compile time linear in the size of the graph."""
@@ -101,7 +101,7 @@ class Group:
         return Scalar("read", read.value.dtype, tuple(args), read)
 
     def take(self, node: Node, stored: bool, row_width: int | None) -> bool:
-        """Compute `node` here if that repeats no work. `row_width` is that of a fold behind it."""
+        """Compute `node` here if no work repeats. `row_width` is that of a reduction behind it."""
         (value,) = node.outputs
         if value in self._must_load or len(self.nodes) >= _MOST_NODES:
             return False
@@ -114,9 +114,9 @@ class Group:
         per_row = axes == set(self.outer)
         if not per_row and axes != {*self.outer, *(self.inner or ())}:
             return False
-        if node.op.kind in _FOLDS and not (per_row and self._can_fold(node)):
+        if node.op.kind in _REDUCING and not (per_row and self._can_reduce(node)):
             return False
-        if stored and not per_row and self._folds_columns():
+        if stored and not per_row and self._reduces_columns():
             return False  # as a root, the value may become the epilogue of a product
         self.nodes.append(node)
         self.definitions[value] = self._element(node, self.positions[value])
@@ -131,14 +131,14 @@ class Group:
         self.inner, self.outer = others, [axis for axis in self.outer if axis not in others]
         return True
 
-    def _can_fold(self, node: Node) -> bool:
+    def _can_reduce(self, node: Node) -> bool:
         if self.inner is None:
             return True
         if any(other.op.kind is Kind.CONTRACTION for other in [node, *self.nodes]):
             return False
-        return count(self.inner) == _fold_width(node) <= _WIDEST_ROW
+        return count(self.inner) == _reduction_width(node) <= _WIDEST_ROW
 
-    def _folds_columns(self) -> bool:
+    def _reduces_columns(self) -> bool:
         reductions = (node for node in self.nodes if node.op.kind is Kind.REDUCTION)
         return any(node.attrs["axes"][0] == 0 for node in reductions)
 
@@ -148,7 +148,7 @@ class Group:
         loops += [axis for axis in axes if axis.size != 1]
         return tuple(map(Index.of, axes))
 
-    def _folded_position(self, sizes: list[int]) -> Position:
+    def _reduced_position(self, sizes: list[int]) -> Position:
         if self.inner is None:
             self.inner = []
             return self._new_axes(sizes, self.inner)
@@ -162,8 +162,8 @@ class Group:
         assert op.scalar
         if op.kind is Kind.REDUCTION:
             (x,), axes = operands, node.attrs["axes"]
-            kept, folded = iter(position), iter(self._folded_position([x.shape[a] for a in axes]))
-            source = tuple(next(folded if a in axes else kept) for a in range(len(x.shape)))
+            kept, reduced = iter(position), iter(self._reduced_position([x.shape[a] for a in axes]))
+            source = tuple(next(reduced if a in axes else kept) for a in range(len(x.shape)))
             return Scalar("reduce", x.dtype, (x.at(source),), op.scalar())
         if op.kind is Kind.INDEXED:
             result: Scalar = op.scalar(position, *operands, **node.attrs)
@@ -179,7 +179,7 @@ class Group:
         of_a, of_b, of_result = node.attrs["subscripts"]
         summed = {k: size for k, size in zip(of_a, a.shape, strict=True) if k not in of_result}
         at = dict(zip(of_result, position, strict=True))
-        at.update(zip(summed, self._folded_position(list(summed.values())), strict=True))
+        at.update(zip(summed, self._reduced_position(list(summed.values())), strict=True))
         self._closed = True  # an operand is read many times over, so it has to be in memory
         factors = a.at(tuple(at[k] for k in of_a)), b.at(tuple(at[k] for k in of_b))
         self._closed = False
@@ -233,16 +233,16 @@ def fuse(
     return units[::-1]
 
 
-def _fold_width(node: Node) -> int:
+def _reduction_width(node: Node) -> int:
     return math.prod(node.inputs[0].sizes[axis] for axis in node.attrs["axes"])
 
 
 def _row_widths(nodes: Sequence[Node]) -> dict[Node, int]:
-    """For each reduction, and each element-wise function of one, how many elements it folds."""
+    """For each reduction, and each element-wise function of one, how many elements it reduces."""
     widths = {}
     for node in nodes:
         if node.op.kind is Kind.REDUCTION:
-            widths[node] = _fold_width(node)
+            widths[node] = _reduction_width(node)
         elif node.op.kind is Kind.ELEMENTWISE:
             for x in map(underlying, node.inputs):
                 if x.node in widths and math.prod(x.sizes) == math.prod(node.outputs[0].sizes):

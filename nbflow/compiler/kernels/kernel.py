@@ -1,7 +1,7 @@
 """Kernels: loops over scalar expressions. This is what the back ends print.
 
     for every position on the outer axes, in any order or in parallel:
-        values of this row; `reduce` folds a value over all positions on the inner axes
+        values of this row; `reduce` combines a value over all positions on the inner axes
         `store`s, for the row or for each of its inner positions
 
 An element-wise kernel has no inner axes. A matrix product has the outer axes i and j, and the inner
@@ -199,13 +199,13 @@ class Kernel:
 
         phases = []
         for level in range(max(depth.values()) + 1):
-            folds = [code for code in self.reductions if depth[code] == level + 1]
+            reductions = [code for code in self.reductions if depth[code] == level + 1]
             stores = [code for code in self.stores if code in looped and depth[code] == level]
-            needed = [code for code in missing(stores + folds) if code.op != "reduce"]
+            needed = [code for code in missing(stores + reductions) if code.op != "reduce"]
             once = [code for code in needed if code not in looped]
-            if needed or folds:
-                phases.append(Phase(once, [code for code in needed if code in looped] + folds))
-            done.update(once, folds)
+            if needed or reductions:
+                phases.append(Phase(once, [code for code in needed if code in looped] + reductions))
+            done.update(once, reductions)
         return [*phases, Phase(missing([code for code in self.stores if code not in looped]), [])]
 
     @cached_property

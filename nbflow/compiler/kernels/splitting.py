@@ -13,7 +13,7 @@ from nbflow.ir.scalar import Scalar
 
 
 def split_reduction(launch: Launch, parts: int) -> list[Launch]:
-    """Fold about `parts` stretches of the inner loop apart, and then fold their results.
+    """Reduce about `parts` stretches of the inner loop separately, and then reduce their results.
 
     That gives more threads work, keeps operands in cache and rounds less, in an order that is
     still fixed. A kernel that runs its inner loop more than once is returned whole.
@@ -29,7 +29,7 @@ def split_reduction(launch: Launch, parts: int) -> list[Launch]:
     length = _stretch(axis.size, parts // count(whole))
     full, left_over = divmod(axis.size, length)
     shape = (full + bool(left_over), *(a.size for a in (*whole, *kernel.outer)))
-    partials = {fold: _scratch(launch, shape, fold) for fold in kernel.reductions}
+    partials = {reduction: _scratch(launch, shape, reduction) for reduction in kernel.reductions}
     looped = [code for code in kernel.phases[0].loop if code.op == "store"]
     number = max(a.number for a in kernel.outer + kernel.inner) + 1
 
@@ -37,15 +37,17 @@ def split_reduction(launch: Launch, parts: int) -> list[Launch]:
         slow, fast = Axis(number, how_many), Axis(number + 1, size)
         moved = kernel.reindexed({axis: (Index.of(slow) + first) * length + Index.of(fast)})
         at = ravel([Index.of(slow) + first, *map(Index.of, (*whole, *kernel.outer))], shape)
-        stores = [store(buffer, at, moved[fold]) for fold, buffer in partials.items()]
+        stores = [store(buffer, at, moved[reduction]) for reduction, buffer in partials.items()]
         stores += [moved[code] for code in looped]
         return Kernel.of(_real([slow, *whole, *kernel.outer]), _real([fast, *rest]), stores)
 
     part = Axis(number, shape[0] * count(whole))
     at = _flat([part, *kernel.outer])
     totals = {
-        fold: Scalar("reduce", fold.dtype, (load(buffer, at),), fold.payload.replace("dot", "add"))
-        for fold, buffer in partials.items()
+        reduction: Scalar(
+            "reduce", reduction.dtype, (load(buffer, at),), reduction.payload.replace("dot", "add")
+        )
+        for reduction, buffer in partials.items()
     }
     new = kernel.replacing(totals)
     final = [new[code] for code in kernel.stores if code not in looped]

@@ -111,7 +111,7 @@ def _correlated(x: Tensor, w: Tensor, filter_letters: str, along: Slides, groups
 
 
 def _expand_transpose(y: Tensor, w: Tensor, *, along: Slides, groups: int, sizes: Any) -> Tensor:
-    """A convolution of `y`, spread out by the stride, with the filters turned round."""
+    """A convolution of `y`, spread out by the stride, with the filters flipped."""
     starts, steps, shape, cuts, kept = [0, 0], [1, 1], [*y.sizes[:2]], [0, 0], [*y.sizes[:2]]
     for slide, n in zip(along, sizes, strict=True):
         before, after = (int(slide.reach - 1 - side) for side in slide.border(n))

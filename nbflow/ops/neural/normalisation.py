@@ -70,8 +70,8 @@ norm_op = composite(
 def norm(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The Euclidean length over `axis`; over everything by default. Its gradient at 0 is 0."""
     (x,) = promote("norm", [x], "float")
-    folds = several_axes("norm", x, axis)
-    return reduce(norm_op, x, axis, keepdims) if folds else abs(x)
+    axes = several_axes("norm", x, axis)
+    return reduce(norm_op, x, axis, keepdims) if axes else abs(x)
 
 
 def _centred_array(x: Array, axes: Ints) -> Any:

@@ -63,10 +63,10 @@ class Text:
         joined = " && ".join(conditions)
         return self.block(f"if ({joined})" if joined else "")
 
-    def turns(self, kind: str, count: int, unrolled: int) -> AbstractContextManager[None]:
-        """A loop in which `turn` counts up to `count`."""
+    def loop(self, kind: str, count: int, unrolled: int) -> AbstractContextManager[None]:
+        """A loop in which `n` counts up to `count`."""
         self.line(f"#pragma unroll {min(count, unrolled)}")
-        return self.block(f"for ({kind} turn = 0; turn < {count}; ++turn)")
+        return self.block(f"for ({kind} n = 0; n < {count}; ++n)")
 
     def function(self, prefix: str, qualifiers: str, parameters: Iterable[str]) -> tuple[str, str]:
         """The name and the source of the function. Equal functions get equal names."""

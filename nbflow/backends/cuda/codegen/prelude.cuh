@@ -48,15 +48,15 @@ DEVICE void report(int64* status, int64 token, double element) {
     status[1] = same_bits<int64>(element);
 }
 
-// Give each of `Count` threads, which are `Apart` from each other, the fold of all their values.
-template <int Count, int Apart, class T, class Join> DEVICE T fold_lanes(T value, Join join) {
+// Give each of `Count` threads, which are `Apart` from each other, the reduction of all values.
+template <int Count, int Apart, class T, class Join> DEVICE T reduce_lanes(T value, Join join) {
   constexpr int Team = Count * Apart, Stride = Apart > WARP ? Apart : WARP;
 #pragma unroll
   for (int distance = Apart; distance < Team && distance < WARP; distance *= 2)
     value = join(value, (T)__shfl_xor_sync(WHOLE_WARP, +value, distance));
   if constexpr (Team > WARP) {
     T* totals = (T*)shared_bytes;
-    __syncthreads();  // the fold before this one may still be reading
+    __syncthreads();  // the reduction before this one may still be reading
     totals[threadIdx.x] = value;
     __syncthreads();
     totals += threadIdx.x / Team * Team + threadIdx.x % Stride;

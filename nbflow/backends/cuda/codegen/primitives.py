@@ -55,7 +55,7 @@ def primitive(code: Scalar, args: list[str]) -> str:
     return _EXPRESSIONS[op].format(*args)
 
 
-def folded(fold: Scalar, total: str, args: list[str]) -> str:
-    """The running `total` of a `reduce`, with one more element, or another total, folded in."""
-    op = {"dot": "fma" if len(args) == 2 else "add"}.get(fold.payload, fold.payload)
-    return primitive(Scalar(op, fold.dtype), [*args, total])
+def accumulated(reduction: Scalar, total: str, args: list[str]) -> str:
+    """The running `total` of a `reduce`, with one more element, or another total, taken in."""
+    op = {"dot": "fma" if len(args) == 2 else "add"}.get(reduction.payload, reduction.payload)
+    return primitive(Scalar(op, reduction.dtype), [*args, total])

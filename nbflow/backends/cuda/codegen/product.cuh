@@ -9,26 +9,26 @@ template <class T, int Size_, int Own_, int Depth, bool AlongK, int Width> struc
   static constexpr int Run = AlongK ? Depth : Size;
   static constexpr int Pitch = Run + 4;  // so that neighbouring runs start in different banks
   static constexpr int Elements = Size * Depth / Run * Pitch;
-  static constexpr int Turns = (Size * Depth / Width + THREADS - 1) / THREADS;
+  static constexpr int Loads = (Size * Depth / Width + THREADS - 1) / THREADS;
 
-  Pack<T, Width> staged[Turns];
+  Pack<T, Width> staged[Loads];
 
   template <class Load, class Int> METHOD void fetch(Load load, Int first_k) {
 #pragma unroll
-    for (int turn = 0; turn < Turns; ++turn) {
-      const uint32 at = (turn * THREADS + threadIdx.x) * Width;
+    for (int n = 0; n < Loads; ++n) {
+      const uint32 at = (n * THREADS + threadIdx.x) * Width;
       const int run = at / Run, along = at % Run;
       if (Size * Depth >= THREADS * Width || at < Size * Depth)
-        staged[turn] = load(AlongK ? run : along, first_k + (AlongK ? along : run));
+        staged[n] = load(AlongK ? run : along, first_k + (AlongK ? along : run));
     }
   }
 
   METHOD void stash(T* panel) const {
 #pragma unroll
-    for (int turn = 0; turn < Turns; ++turn) {
-      const uint32 at = (turn * THREADS + threadIdx.x) * Width;
+    for (int n = 0; n < Loads; ++n) {
+      const uint32 at = (n * THREADS + threadIdx.x) * Width;
       if (Size * Depth >= THREADS * Width || at < Size * Depth)
-        *(Pack<T, Width>*)(panel + at / Run * Pitch + at % Run) = staged[turn];
+        *(Pack<T, Width>*)(panel + at / Run * Pitch + at % Run) = staged[n];
     }
   }
 

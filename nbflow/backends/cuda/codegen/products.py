@@ -54,10 +54,8 @@ def _epilogue(printer: Printer, matrices: Matrices, tile: Tile) -> None:
     assert product is not None
     codes = in_order(printer.kernel.stores, lambda code: () if code is product else code.args)
     unrolled = 4 if len(codes) <= _SHORT_EPILOGUE else 2
-    with text.turns("int", tile.rows * tile.columns // THREADS, unrolled):
-        text.define(
-            "int", "row", f"turn * {THREADS // tile.columns} + threadIdx.x / {tile.columns}"
-        )
+    with text.loop("int", tile.rows * tile.columns // THREADS, unrolled):
+        text.define("int", "row", f"n * {THREADS // tile.columns} + threadIdx.x / {tile.columns}")
         text.define("int", "column", f"threadIdx.x % {tile.columns}")
         text.define(printer.int, "a", "first_a + row")
         text.define(printer.int, "b", "first_b + column")

@@ -39,9 +39,9 @@ def calls_for(task: Task, multiprocessors: int) -> list[Call]:
     if isinstance(task, Scatter):
         return [Call(_scatter(task, multiprocessors), [*task.reads])]
     assert isinstance(task, Copy)
-    veto = [task.status] if isinstance(task, Commit) else []
+    status = [task.status] if isinstance(task, Commit) else []
     return [
-        Call(_copy(source.nbytes, bool(veto)), [target, source, *veto])
+        Call(_copy(source.nbytes, bool(status)), [target, source, *status])
         for source, target in zip(task.sources, task.targets, strict=True)
         if source.nbytes
     ]
@@ -79,12 +79,12 @@ def _print(kernel: Kernel, multiprocessors: int) -> Routine:
 
 
 @functools.lru_cache(_MOST_KEPT)
-def _copy(nbytes: int, vetoable: bool) -> Routine:
+def _copy(nbytes: int, abortable: bool) -> Routine:
     text = Text()
-    with text.when(["*status == 0"] * vetoable):
+    with text.when(["*status == 0"] * abortable):
         text.line(c_text.call("copy_bytes", "block", "target", "source", nbytes) + ";")
     parameters = {"target": "uint8*", "source": "uint8*"} | (
-        {"status": "int64*"} if vetoable else {}
+        {"status": "int64*"} if abortable else {}
     )
     return text.routine("copy", parameters, ceil_div(nbytes, 16 * THREADS))
 

@@ -1,6 +1,6 @@
 """Kernels that work row by row: element-wise ones, reductions, and thin products.
 
-Some threads, the row's lanes, take turns along its inner loop. Their totals are then folded in a
+Some threads, the row's lanes, share its inner loop. Their totals are then combined in a
 fixed pattern, so that the result has the same bits in every run.
 """
 
@@ -18,7 +18,7 @@ from nbflow.backends.cuda.codegen.c_text import (
     instance,
     power_of_two,
 )
-from nbflow.backends.cuda.codegen.primitives import folded, primitive
+from nbflow.backends.cuda.codegen.primitives import accumulated, primitive
 from nbflow.backends.cuda.codegen.printer import Printer
 from nbflow.compiler.kernels.kernel import Access, Kernel, neutral
 from nbflow.compiler.kernels.loops import step
@@ -31,7 +31,7 @@ _SECTOR = 8
 _BUSY_THREADS = 512
 """How many threads a multiprocessor needs to hide the time that loads take."""
 
-_MOST_TURNS = 32
+_MOST_ITERATIONS = 32
 _UNROLLED_INSTRUCTIONS = 96
 
 
@@ -61,13 +61,13 @@ def choose_lanes(kernel: Kernel, multiprocessors: int) -> Lanes:
     return Lanes(count, THREADS // count)
 
 
-def fold_parts(kernel: Kernel, multiprocessors: int) -> int:
-    """Into how many stretches to split a fold that has too few rows to fill the card."""
+def reduction_parts(kernel: Kernel, multiprocessors: int) -> int:
+    """Into how many stretches to split a reduction that has too few rows to fill the card."""
     lanes = choose_lanes(kernel, multiprocessors)
-    turns = ceil_div(kernel.width, lanes.threads)
-    if turns <= _MOST_TURNS:
+    iterations = ceil_div(kernel.width, lanes.threads)
+    if iterations <= _MOST_ITERATIONS:
         return 1
-    return min(turns // 8, 4 * multiprocessors // lanes.blocks(kernel))
+    return min(iterations // 8, 4 * multiprocessors // lanes.blocks(kernel))
 
 
 def print_rows(kernel: Kernel, lanes: Lanes) -> Routine:
@@ -76,7 +76,7 @@ def print_rows(kernel: Kernel, lanes: Lanes) -> Routine:
     text.define("int", "lane", f"threadIdx.x / {lanes.apart} % {lanes.threads}")
     within = f"threadIdx.x / {team} * {lanes.apart} + threadIdx.x % {lanes.apart}"
     row = f"({printer.int})block * {THREADS // lanes.threads} + (int)({within})"
-    # Spare threads have to take part in the folds, so they repeat the last row.
+    # Spare threads have to take part in the reductions, so they repeat the last row.
     text.define(printer.int, "row", call(instance("minimum", printer.int), row, kernel.rows - 1))
     printer.locate(kernel.outer, "row")
     *looping, last = kernel.phases
@@ -91,22 +91,30 @@ def print_rows(kernel: Kernel, lanes: Lanes) -> Routine:
 
 def _inner_loop(printer: Printer, codes: list[Scalar], lanes: Lanes) -> None:
     text, names, width = printer.text, printer.names, printer.kernel.width
-    folds = [code for code in codes if code.op == "reduce"]
-    for fold in folds:
-        text.line(f"{C_TYPES[fold.dtype]} {names[fold]} = {primitive(neutral(fold), [])};")
+    reductions = [code for code in codes if code.op == "reduce"]
+    for reduction in reductions:
+        text.line(
+            f"{C_TYPES[reduction.dtype]} {names[reduction]} = {primitive(neutral(reduction), [])};"
+        )
     unrolled = min(16, power_of_two(_UNROLLED_INSTRUCTIONS // len(codes)))
-    with text.turns(printer.int, ceil_div(width, lanes.threads), unrolled):
-        text.define(printer.int, "k", f"turn * {lanes.threads} + lane")
+    with text.loop(printer.int, ceil_div(width, lanes.threads), unrolled):
+        text.define(printer.int, "k", f"n * {lanes.threads} + lane")
         with text.when([f"k < {width}"] if width % lanes.threads else []):
             printer.locate(printer.kernel.inner, "k")
             printer.run(code for code in codes if code.op != "reduce")
-            for fold in folds:
-                new = folded(fold, names[fold], [names[arg] for arg in fold.args])
-                text.line(f"{names[fold]} = {new};")
-    for fold in folds if lanes.threads > 1 else ():
-        kind = C_TYPES[fold.dtype]
-        join = f"[]({kind} a, {kind} b) -> {kind} {{ return {folded(fold, 'a', ['b'])}; }}"
-        text.line(f"{names[fold]} = {call(instance('fold_lanes', *lanes), names[fold], join)};")
+            for reduction in reductions:
+                new = accumulated(
+                    reduction, names[reduction], [names[arg] for arg in reduction.args]
+                )
+                text.line(f"{names[reduction]} = {new};")
+    for reduction in reductions if lanes.threads > 1 else ():
+        kind = C_TYPES[reduction.dtype]
+        join = (
+            f"[]({kind} a, {kind} b) -> {kind} {{ return {accumulated(reduction, 'a', ['b'])}; }}"
+        )
+        text.line(
+            f"{names[reduction]} = {call(instance('reduce_lanes', *lanes), names[reduction], join)};"
+        )
 
 
 def _sectors(kernel: Kernel, axis: Axis) -> int:
