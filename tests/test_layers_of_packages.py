@@ -20,6 +20,7 @@ ROWS = [
     {"runtime"},
     {"nn", "optim", "datasets"},
     {"formats", "testing"},
+    {"models"},
     {"train"},
     {"viz"},
     {"sweeps"},

@@ -109,12 +109,9 @@ def _inner_loop(printer: Printer, codes: list[Scalar], lanes: Lanes) -> None:
                 text.line(f"{names[reduction]} = {new};")
     for reduction in reductions if lanes.threads > 1 else ():
         kind = C_TYPES[reduction.dtype]
-        join = (
-            f"[]({kind} a, {kind} b) -> {kind} {{ return {accumulated(reduction, 'a', ['b'])}; }}"
-        )
-        text.line(
-            f"{names[reduction]} = {call(instance('reduce_lanes', *lanes), names[reduction], join)};"
-        )
+        total, both = names[reduction], accumulated(reduction, "a", ["b"])
+        join = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
+        text.line(f"{total} = {call(instance('reduce_lanes', *lanes), total, join)};")
 
 
 def _sectors(kernel: Kernel, axis: Axis) -> int:
