@@ -74,10 +74,8 @@ def _moving_averages(nodes: list[Node]) -> dict[Variable, Value]:
         _refuse_tracking_inside(node)
         if node.op is modes.track and isinstance(average := node.inputs[1], Variable):
             with origin.inheriting(node.origin._replace(role="update")):
-                rate = node.attrs["rate"]
-                updates[average] = (1 - rate) * updates.get(average, average) + rate * node.inputs[
-                    2
-                ]
+                rate, before = node.attrs["rate"], updates.get(average, average)
+                updates[average] = (1 - rate) * before + rate * node.inputs[2]
     return updates
 
 

@@ -1,4 +1,4 @@
-"""A traced step: when each kernel ran, on which device, and with how much memory."""
+"""Profiling a step: when each kernel ran, on which device, and with how much memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
@@ -18,11 +18,8 @@ from nbflow.compiler.tasks import Commit, HostCall, Task, Transfer, walk
 from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import name_of
 from nbflow.ir.origin import Origin
-from nbflow.runtime.execution.executor import Job
+from nbflow.runtime.step import Feeds, Step
 from nbflow.support.units import show_bytes, show_seconds
-
-if TYPE_CHECKING:
-    from nbflow.runtime.step import Feeds, Step
 
 _MOST_NAMED = 4
 _LISTED = 10
@@ -124,11 +121,13 @@ class Profile:
 
 def trace(step: Step, feeds: Feeds | None) -> Profile:
     """Run `step` once, timing each task. The caller holds the session's lock."""
-    setup = step.session.setup
+    setup = step.context.setup
     spans: dict[Task, tuple[float, float]] = {}
 
     def timed(task: Task, segment: Segment) -> Segment:
         def run() -> None:
+            if not commit and isinstance(task, Commit):
+                return
             start = time.perf_counter()
             segment()
             setup.devices[task.device].backend.synchronize()
@@ -136,18 +135,18 @@ def trace(step: Step, feeds: Feeds | None) -> Profile:
 
         return run
 
-    program, staged = step.prepare_traced(feeds, timed)
+    program, staged = step.prepare(feeds, timed)
     plan = program.plan
     calls = [task for task in walk(plan.tasks) if isinstance(task, HostCall)]
     try:
         # A first run pays for touching memory and loading code. It is left out, and commits
         # nothing; but Python code may have effects, and is not run twice.
-        for commit in [True] if calls else [False, True]:
-            job = Job(feeds)
-            setup.executor.submit(job, program.pieces(staged, step.wrap, commit=commit))
+        for commit in [True] if calls else [False, True]:  # noqa: B007
+            job = step.job(staged, feeds)
+            setup.executor.submit(job, program.pieces)
             results = job.result()
     finally:
-        setup.executor.wait(program.names)
+        program.wait()
         program.unload()
     zero = min((start for start, _ in spans.values()), default=0.0)
     live = {t: n for name in plan.arenas for t, n in _live_bytes(plan, name).items()}

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
 from nbflow.ir import origin
-from nbflow.ir.errors import DeviceError, FeedError, GraphError
+from nbflow.ir.errors import DeviceError, GraphError
 from nbflow.ir.graph import Value
 from nbflow.ir.types import DTYPES, INT64, Array, nearest_dtype
 from nbflow.ops.core.scopes import device_name
 from nbflow.ops.core.sources import variable as new_variable
 from nbflow.ops.core.tensor import Variable
 from nbflow.runtime.config.device_config import DeviceConfig
-from nbflow.runtime.execution.faults import Faults
+from nbflow.runtime.context import Context
 from nbflow.runtime.feeds.conversion import adopt, as_array, bind_sizes
 from nbflow.runtime.feeds.resident import Resident
-from nbflow.runtime.memory import migration as moving
+from nbflow.runtime.memory import migration
 from nbflow.runtime.memory.devices import Device
-from nbflow.runtime.memory.eviction import Programs
-from nbflow.runtime.memory.variables import Home, State
+from nbflow.runtime.memory.variables import VariableBuffer
 from nbflow.runtime.profile import Profile, trace
 from nbflow.runtime.setup import Setup
 from nbflow.runtime.step import Feeds, Step
 from nbflow.support import trees
-from nbflow.support.fair_lock import Turns
 from nbflow.support.interrupts import uninterrupted
 from nbflow.support.lru import recall
 
@@ -50,12 +47,9 @@ class Session:
         if precision not in ("float32", "tf32"):
             raise GraphError(f'precision is "float32" or "tf32", not {precision!r}.')
         self.precision = precision
-        self._turns = Turns()
-        self._setup: Setup | None = Setup(
-            backend, DeviceConfig() if config is None else config, precision
-        )
-        self.state, self.faults = State(), Faults()
-        self.programs = Programs(self.setup.executor, self.state, self._turns.lock)
+        config = DeviceConfig() if config is None else config
+        self._context = context = Context(Setup(backend, config, precision))
+        self.state, self.faults, self._programs = context.state, context.faults, context.programs
         self._steps: dict[Hashable, Step] = {}
         with origin.inheriting(origin.Origin()):
             self._clock = new_variable(0, INT64, "tick", trainable=False)
@@ -63,13 +57,11 @@ class Session:
     @property
     def lock(self) -> threading.RLock:
         """While it is held no step starts, so after `synchronize` its holder is between steps."""
-        return self._turns.mine()
+        return self._context.lock.in_turn()
 
     @property
     def setup(self) -> Setup:
-        if self._setup is None:
-            raise DeviceError("This session is closed. Make a new one with nf.Session().")
-        return self._setup
+        return self._context.setup
 
     @property
     def backend(self) -> str:
@@ -84,7 +76,7 @@ class Session:
     @property
     def devices(self) -> list[Device]:
         """The virtual devices. Unplaced nodes go to the first."""
-        self.programs.free_dropped()
+        self._programs.free_dropped()
         return list(self.setup.devices.values())
 
     def run(
@@ -123,8 +115,9 @@ class Session:
         Random draws depend on `clock`, an int64 scalar variable that a step with draws advances
         unless `updates` does. By default it is the session's own.
         """
-        self.programs.free_dropped()
-        return Step(self, fetches, updates, training, self._clock if clock is None else clock)
+        self._programs.free_dropped()
+        clock = self._clock if clock is None else clock
+        return Step(self._context, fetches, updates, training, clock)
 
     def profile(
         self,
@@ -149,28 +142,16 @@ class Session:
             name, setup = None if device is None else device_name(device), self.setup
             if name and name not in setup.devices and not setup.config.soft_placement:
                 raise DeviceError(f"There is no {name}, only {', '.join(setup.devices)}.")
-            resident = Resident(data, name)
-            moving.house(resident.variable, data, setup, self.state, self.programs)
-        weakref.finalize(resident, self.programs.dropped.append, resident.variable)
-        return resident
+            return migration.put(self._context, data, name)
 
-    def buffer_of(self, resident: Resident) -> Home:
+    def buffer_of(self, resident: Resident) -> VariableBuffer:
         """Where resident data is now. The caller holds the lock."""
-        home = self.state.buffers.get(resident.variable)
-        return home or moving.house(resident.variable, None, self.setup, self.state, self.programs)
+        return migration.buffer_of(self._context, resident)
 
     def converted(self, resident: Resident, tensor: Value) -> Resident:
         """Resident data in the type of the tensor that it is fed to."""
-        if resident.variable not in self.state:
-            raise FeedError("This feed was put on a device by another session. Use that session.")
-        if resident.dtype == tensor.dtype:
-            return resident
-        if tensor.dtype not in resident.conversions:
-            array = as_array(tensor, self.read([resident.variable])[0])
-            node = resident.variable.node
-            device = node.origin.device and self.setup.find(node)
-            resident.conversions[tensor.dtype] = self.put(array, device)
-        return resident.conversions[tensor.dtype]
+        with self.lock:
+            return migration.converted(self._context, resident, tensor)
 
     def assign(self, variable: Variable, value: Any) -> None:
         """Set a variable, from the next step on."""
@@ -199,10 +180,7 @@ class Session:
     def synchronize(self) -> None:
         """Wait for every step, and raise the error of one that failed."""
         with self.lock:
-            self.setup.executor.wait()
-            for device in self.setup.devices.values():
-                device.backend.synchronize()
-            self.faults.settle()
+            self._context.synchronize()
 
     def configure(self, backend: str | None = None, config: DeviceConfig | None = None) -> None:
         """Change the back end, the devices or both, between two steps. What is not given stays.
@@ -213,53 +191,41 @@ class Session:
             old = self.setup
             config = old.config if config is None else config
             new = Setup(backend or old.requested, config, self.precision)
-            self.synchronize()
-            self.programs.free_dropped()
-            moving.check_move(old, new, self.state, self.programs)
-            with uninterrupted():
-                variables = list(self.state.buffers)
-                try:
-                    self._move(variables, new)
-                except Exception:
-                    self._move(variables, old)
-                    raise
+            migration.change_setup(self._context, new)
 
     def release(self) -> None:
         """Move the variables to the host and give all device memory back, until the next step."""
         with self.lock:
-            self.synchronize()
-            self.programs.free_dropped()
-            self.programs.evict()
-            for variable in list(self.state.buffers):
-                self.state.park(variable)
+            migration.offload_all(self._context)
 
     def retire(self, cell: origin.CellRun) -> None:
         """Take what an earlier run of a cell built off the devices. Its values are kept."""
         with self.lock:
             self.setup.executor.wait()
             stale = [v for v in self.state.buffers if v.node.origin.cell is cell]
-            self.programs.evict(
-                lambda cut, program: (
-                    cell in cut.cells or not program.plan.variables.keys().isdisjoint(stale)
+            self._programs.evict(
+                lambda subgraph, program: (
+                    cell in subgraph.cells or not program.plan.variables.keys().isdisjoint(stale)
                 )
             )
             self._steps = {key: s for key, s in self._steps.items() if not s.uses(cell)}
             for variable in stale:
-                self.state.park(variable)
+                self.state.offload(variable)
 
     def close(self) -> None:
         """Free everything, once submitted steps have ended. The variables lose their values."""
         with self.lock:
-            self.programs.executor.close()
-            self.programs.evict()
+            if not self.closed:
+                self.setup.executor.close()
+            self._programs.evict()
             for variable in self.state.variables():
                 self.state.discard(variable)
             self._steps.clear()
-            self._setup = None
+            self._context.current = None
 
     @property
     def closed(self) -> bool:
-        return self._setup is None
+        return self._context.current is None
 
     def __enter__(self) -> Self:
         return self
@@ -271,12 +237,6 @@ class Session:
         if self.closed:
             return "<Session, closed>"
         return f"<Session {self.backend}: {', '.join(self.setup.devices)}>"
-
-    def _move(self, variables: list[Variable], setup: Setup) -> None:
-        self.release()
-        self._setup, self.programs.executor = setup, setup.executor
-        kept = [variable for variable in variables if variable in self.state]
-        moving.move_in(kept, setup, self.state, self.programs)
 
 
 _default: Session | None = None

@@ -1,65 +1,40 @@
-"""A compiled step: fetches and updates, ready to be called with feeds."""
+"""`Step`: fetches and updates, compiled when they are called with feeds."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from nbflow.compiler.plan import Plan, make_plan
+from nbflow.compiler.plan import Plan
 from nbflow.compiler.step_graph import StepGraph, cut_out
 from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError, FeedError, GraphError, OutOfMemoryError, StaleGraphWarning
-from nbflow.ir.graph import Node, Value
+from nbflow.ir.graph import Value
 from nbflow.ir.messages import explain, name_of, shape_error, warn
-from nbflow.ir.traversal import ordered
-from nbflow.ir.types import Array
 from nbflow.ops.core.promotion import cast
-from nbflow.ops.core.sources import as_tensor, placeholder_op
+from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor, Variable
+from nbflow.runtime.context import Context
 from nbflow.runtime.execution.executor import Job
-from nbflow.runtime.execution.program import Program, Tracer
-from nbflow.runtime.feeds.conversion import as_feed, bind_sizes, missing_feeds
+from nbflow.runtime.execution.faults import Faults
+from nbflow.runtime.execution.program import Program, Run, Tracer
+from nbflow.runtime.feeds.conversion import as_feed, bind_sizes
 from nbflow.runtime.feeds.resident import IN_PLACE_BYTES, Resident
 from nbflow.runtime.memory.eviction import needs_of
+from nbflow.runtime.memory.migration import buffer_of, converted
 from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
-from nbflow.runtime.memory.variables import Home
+from nbflow.runtime.memory.variables import VariableBuffer
+from nbflow.runtime.memory.workspace import Staged
+from nbflow.runtime.subgraph import Subgraph
 from nbflow.support import trees
 from nbflow.support.garbage import collector_paused
-
-if TYPE_CHECKING:
-    from nbflow.runtime.session import Session
 
 Feeds = Mapping[Any, Any]
 Shapes = tuple[tuple[int, ...], ...]
 
-_MOST_CUTS = 8
-
-
-class Cut:
-    """The graph of a step for one choice of fed tensors, and its programs by fed shapes."""
-
-    def __init__(self, step: Step, fed: tuple[Value, ...], in_place: dict[Value, Value]) -> None:
-        for tensor in fed:
-            if not isinstance(tensor, Tensor):
-                raise FeedError(
-                    f"The keys of feeds are tensors, but one is {tensor!r}. Write {{x: array}}, "
-                    "with the placeholder itself as the key."
-                )
-        self.fed = fed
-        staged = tuple(tensor for tensor in fed if tensor not in in_place)
-        whole = StepGraph(staged, step.fetches, step.updates)
-        graph = cut_out(whole, training=step.training, clock=step.clock, stand_ins=in_place)
-        nodes = ordered(graph.results)
-        needed = dict.fromkeys(node.outputs[0] for node in nodes if node.op is placeholder_op)
-        if missing := [tensor for tensor in needed if tensor not in set(graph.feeds)]:
-            raise missing_feeds(missing)
-        kept = {old: new for old, new in zip(staged, graph.feeds, strict=True) if new in needed}
-        self.used = [fed.index(tensor) for tensor in kept]
-        """The positions of the feeds that are staged."""
-        self.graph = graph._replace(feeds=tuple(kept.values()))
-        self.cells = list({node.origin.cell: None for node in nodes if node.origin.cell})
-        self.programs: dict[Shapes, Program] = {}
+_MOST_SUBGRAPHS = 8
 
 
 class Step:
@@ -69,34 +44,35 @@ class Step:
 
     def __init__(
         self,
-        session: Session,
+        context: Context,
         fetches: Any,
         updates: Mapping[Variable, Any] | None,
         training: bool,
         clock: Variable,
     ) -> None:
-        leaves, self._structure = trees.flatten(fetches)
+        leaves, structure = trees.flatten(fetches)
         for leaf in leaves:
             if not isinstance(leaf, Tensor):
                 raise DTypeError(
                     f"Fetches are tensors, or lists, tuples and dicts of them, but one is {leaf!r}."
                 )
-        self.session, self.training, self.clock = session, training, clock
+        self.context, self.training, self.clock = context, training, clock
         self.fetches: tuple[Value, ...] = tuple(leaves)
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
-        self._cuts: dict[Hashable, Cut] = {}
+        self._nest = partial(trees.unflatten, structure)
+        self._subgraphs: dict[Hashable, Subgraph] = {}
 
     def __call__(self, feeds: Feeds | None = None) -> Any:
         """Run once. The fetches come back as NumPy arrays, in the structure they were given in."""
-        job = None
+        job, context = None, self.context
         try:
-            with self.session.lock:
-                program, staged = self._prepare(feeds)
+            with context.lock.in_turn():
+                program, staged = self.prepare(feeds)
                 if program.runs_here():
-                    return trees.unflatten(self._structure, program.run(staged))
-                self.session.faults.settle()
-                job = Job(feeds, awaited=True)
-                self.session.setup.executor.submit(job, program.pieces(staged, self.wrap))
+                    return self._nest(program.run(Run(staged, context.faults)))
+                context.faults.settle()
+                job = self.job(staged, feeds, awaited=True)
+                context.setup.executor.submit(job, program.pieces)
             return job.result()
         except KeyboardInterrupt:
             if job:
@@ -105,10 +81,10 @@ class Step:
 
     def repeat(self, feeds: Feeds | None, times: int) -> None:
         """Run several times for the updates alone. It is faster than as many calls."""
-        with self.session.lock:
-            program, staged = self._prepare(feeds)
+        with self.context.lock.in_turn():
+            program, staged = self.prepare(feeds)
             if program.runs_here():
-                return program.repeat(staged, times)
+                return program.repeat(Run(staged, self.context.faults), times)
         for _ in range(times):
             self(feeds)
 
@@ -117,78 +93,57 @@ class Step:
 
         Steps that share a device run in the order in which they were called or submitted.
         """
-        with self.session.lock:
-            executor = self.session.setup.executor
-            self.session.faults.settle()
+        with self.context.lock.in_turn():
+            executor = self.context.setup.executor
+            self.context.faults.settle()
             try:
-                program, staged = self._prepare(feeds)
+                program, staged = self.prepare(feeds)
             except Exception as error:
                 failed: Future[Any] = Future()
                 failed.set_exception(error)
                 return failed
-            job = Job(feeds)
-            copies = [data if isinstance(data, Home) else data.copy() for data in staged]
-            executor.submit(job, program.pieces(copies, self.wrap))
+            copies = [data if isinstance(data, VariableBuffer) else data.copy() for data in staged]
+            job = self.job(copies, feeds)
+            executor.submit(job, program.pieces)
         return job
 
     def plan(self, feeds: Feeds | None = None) -> Plan:
         """What would run for these feeds. Nothing is allocated, generated or run."""
-        with self.session.lock:
-            cut, data = self._bind(feeds)
-            return self._plan(cut, bind_sizes(cut.fed, [array.shape for array in data]))
+        with self.context.lock.in_turn():
+            subgraph, data = self._bind(feeds)
+            sizes = bind_sizes(subgraph.fed, [array.shape for array in data])
+            return subgraph.plan(sizes, self.context.setup)
 
-    def wrap(self, fetched: list[Array]) -> Any:
-        """The fetches in the structure that they were given in."""
-        return trees.unflatten(self._structure, fetched)
-
-    def prepare_traced(self, feeds: Feeds | None, tracer: Tracer) -> tuple[Program, list[Any]]:
-        """A program that is the caller's to unload, and what it is to run on."""
-        cut, data = self._bind(feeds)
-        staged = self._staged(cut, data)
-        return self._load(cut, tuple([array.shape for array in data]), tracer), staged
-
-    def _prepare(self, feeds: Feeds | None) -> tuple[Program, list[Array | Home]]:
-        cut, data = self._bind(feeds)
-        staged = self._staged(cut, data)  # first, since making room for them can evict programs
-        shapes = tuple([array.shape for array in data])
-        program = cut.programs.get(shapes)
-        if program is None:
-            with collector_paused():
-                program = self._load(cut, shapes)
-            self.session.programs.keep(cut, shapes, program)
-        program.last_used = next(self.session.programs.uses)
-        return program, staged
-
-    def _staged(self, cut: Cut, data: list[Any]) -> list[Array | Home]:
-        for cell in cut.cells:
+    def prepare(self, feeds: Feeds | None, tracer: Tracer | None = None) -> tuple[Program, Staged]:
+        """The program for `feeds`, and its inputs. A traced one is the caller's to unload."""
+        context, (subgraph, data) = self.context, self._bind(feeds)
+        for cell in subgraph.cells:
             if cell.replaced and self.warns_if_stale:
                 warn(_stale(cell), StaleGraphWarning)
-        return [
-            self.session.buffer_of(data[n]) if type(data[n]) is Resident else data[n]
-            for n in cut.used
+        staged = [  # first, since making room for them can evict programs
+            buffer_of(context, data[n]) if type(data[n]) is Resident else data[n]
+            for n in subgraph.used
         ]
+        shapes = tuple([array.shape for array in data])
+        if tracer:
+            return self._load(subgraph, shapes, tracer), staged
+        program = context.programs.find(subgraph, shapes)
+        if program is None:
+            with collector_paused():
+                program = self._load(subgraph, shapes)
+            context.programs.keep(subgraph, shapes, program)
+        return program, staged
 
-    def _load(self, cut: Cut, shapes: Shapes, tracer: Tracer | None = None) -> Program:
-        session, sizes = self.session, bind_sizes(cut.fed, shapes)
-        setup, state, plan = session.setup, session.state, self._plan(cut, sizes)
-        setup.executor.wait(plan.arenas)  # a back end serves one thread at a time
-        needs = needs_of(plan, setup, state)
-        if device := session.programs.make_room(needs):
-            remedy = smaller_batch(
-                cut.fed, sizes, lambda other: needs_of(self._plan(cut, other), setup, state)
-            )
-            tensors = tensors_on(plan, device)
-            raise OutOfMemoryError(shortage("This step", device, needs[device], tensors, remedy))
-        program = Program(plan, setup, state, session.faults, tracer)
-        for variable in cut.graph.updates:
-            state.note_change(variable)
-        return program
+    def job(self, staged: Staged, feeds: Feeds | None, *, awaited: bool = False) -> Job:
+        """One run for the executor. Its failed checks are its own, and end up in its future."""
+        return Job(Run(staged, Faults(), waits=True), feeds, self._nest, awaited=awaited)
 
     def uses(self, cell: origin.CellRun) -> bool:
         """Whether it has run nodes of `cell`."""
-        return any(cell in cut.cells for cut in self._cuts.values())
+        return any(cell in subgraph.cells for subgraph in self._subgraphs.values())
 
-    def _bind(self, feeds: Feeds | None) -> tuple[Cut, list[Any]]:
+    def _bind(self, feeds: Feeds | None) -> tuple[Subgraph, list[Any]]:
+        """The subgraph for the tensors that are fed, and the data in their types."""
         if feeds is None:
             feeds = {}
         elif not hasattr(feeds, "items"):
@@ -197,34 +152,45 @@ class Step:
         in_place: dict[Value, Value] = {}
         for tensor, given in feeds.items():
             if not isinstance(tensor, Tensor):
-                break  # `Cut` refuses it
+                raise FeedError(
+                    f"The keys of feeds are tensors, but one is {tensor!r}. Write {{x: array}}, "
+                    "with the placeholder itself as the key."
+                )
             if type(given) is not Resident:
                 data.append(as_feed(tensor, given))
                 continue
-            resident = self.session.converted(given, tensor)
+            resident = converted(self.context, given, tensor)
             data.append(resident)
             if resident.nbytes > IN_PLACE_BYTES:
                 in_place[tensor] = resident.variable
-        key = tuple(feeds), tuple(in_place.items())
-        cut = self._cuts.get(key)
-        if cut is None:
+        key = fed, _ = tuple(feeds), tuple(in_place.items())
+        subgraph = self._subgraphs.get(key)
+        if subgraph is None:
             with collector_paused():
-                cut = self._cuts[key] = Cut(self, key[0], in_place)
-            if len(self._cuts) > _MOST_CUTS:
-                del self._cuts[next(iter(self._cuts))]
-        return cut, data
+                staged = tuple(tensor for tensor in fed if tensor not in in_place)
+                whole = StepGraph(staged, self.fetches, self.updates)
+                graph = cut_out(whole, training=self.training, clock=self.clock, stand_ins=in_place)
+                subgraph = self._subgraphs[key] = Subgraph(graph, fed, in_place)
+            if len(self._subgraphs) > _MOST_SUBGRAPHS:
+                del self._subgraphs[next(iter(self._subgraphs))]
+        return subgraph, data
 
-    def _plan(self, cut: Cut, sizes: Mapping[str, int]) -> Plan:
-        setup = self.session.setup
-        targets = {name: device.backend.target for name, device in setup.devices.items()}
-        cut_off = {x.node.origin for x in cut.fed if x.node.op is not placeholder_op}
-
-        def place(node: Node) -> str:
-            """A node that is fed does not run, so its device need not exist."""
-            fed = cut_off and node.op is placeholder_op and node.origin in cut_off
-            return (setup.find(node) or setup.default) if fed else setup.place(node)
-
-        return make_plan(cut.graph, sizes, place, targets)
+    def _load(self, subgraph: Subgraph, shapes: Shapes, tracer: Tracer | None = None) -> Program:
+        setup, state = self.context.setup, self.context.state
+        sizes = bind_sizes(subgraph.fed, shapes)
+        plan = subgraph.plan(sizes, setup)
+        setup.executor.wait(plan.arenas)  # a back end serves one thread at a time
+        needs = needs_of(plan, setup, state)
+        if device := self.context.programs.make_room(needs, setup):
+            remedy = smaller_batch(
+                subgraph.fed, sizes, lambda at: needs_of(subgraph.plan(at, setup), setup, state)
+            )
+            tensors = tensors_on(plan, device)
+            raise OutOfMemoryError(shortage("This step", device, needs[device], tensors, remedy))
+        program = Program(plan, setup, state, tracer)
+        for variable in subgraph.graph.updates:
+            state.note_change(variable)
+        return program
 
 
 def _next_value(variable: Any, value: Any) -> Value:

@@ -1,4 +1,4 @@
-"""A lock that threads get in turn."""
+"""A re-entrant lock that no thread can be starved of."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 
-class Turns:
+class FairLock:
     """A loop of steps takes a plain lock back before a waiting thread wakes, and so starves it.
 
     A lock written in Python would be left locked by an ill-timed interrupt. So this only delays
@@ -14,13 +14,13 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self.lock: Any = threading.RLock()
+        self.plain: Any = threading.RLock()
         self._door = threading.Lock()
         self._user = 0
 
-    def mine(self) -> threading.RLock:
+    def in_turn(self) -> threading.RLock:
         me = threading.get_ident()
-        if (self._user != me or self._door.locked()) and not self.lock._is_owned():
-            with self._door, self.lock:
+        if (self._user != me or self._door.locked()) and not self.plain._is_owned():
+            with self._door, self.plain:
                 self._user = me
-        return self.lock
+        return self.plain

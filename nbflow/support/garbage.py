@@ -1,4 +1,4 @@
-"""Keeping work on a big graph linear in its size."""
+"""Pausing the garbage collector, to keep work on a big graph linear in its size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeping an interrupt out of a few statements that belong together."""
+"""Deferring Ctrl-C to the end of a few statements that belong together."""
 
 from __future__ import annotations
 

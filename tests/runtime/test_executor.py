@@ -220,7 +220,7 @@ def test_a_thread_that_waits_gets_in_before_the_next_step_of_a_loop():
 
     def until_another_waits():
         began.set()
-        while not session._turns._door.locked() and not done.is_set():
+        while not session._context.lock._door.locked() and not done.is_set():
             time.sleep(0.001)
 
     with nf.Session("cpu") as session:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbflow.ir.errors import DeviceError
 from nbflow.ir.messages import warn
 from nbflow.runtime.config import proto_schema as wire
 from nbflow.runtime.config.virtual_devices import VirtualDevices
-
-if TYPE_CHECKING:
-    from nbflow.runtime.config.device_config import DeviceConfig
 
 
 def read(data: bytes) -> dict[str, Any]:
@@ -32,35 +29,36 @@ def read(data: bytes) -> dict[str, Any]:
     }
 
 
-def write(config: DeviceConfig) -> bytes:
-    """The serialised `ConfigProto` that comes closest to `config`."""
-    cpu = config.cpu or VirtualDevices()
+def write(settings: dict[str, Any]) -> bytes:
+    """The serialised `ConfigProto` that comes closest to a `DeviceConfig`'s arguments."""
+    cpu = settings["cpu"] or VirtualDevices()
     lost = {
         "the memory limits of CPU devices": cpu.memory_limit_mb,
         "the priorities of CPU devices": cpu.priority,
         "the ordinals of CPU devices": cpu.device_ordinal,
-        "gpu_shares": any(config.gpu_shares),
+        "gpu_shares": any(settings["gpu_shares"]),
     }
     if dropped := [what for what, present in lost.items() if present]:
         warn(f"A ConfigProto cannot hold these, so they are dropped: {', '.join(dropped)}.")
     message = wire.message_class("ConfigProto")(
-        intra_op_parallelism_threads=config.threads, allow_soft_placement=config.soft_placement
+        intra_op_parallelism_threads=settings["threads"],
+        allow_soft_placement=settings["soft_placement"],
     )
-    counts = {
-        "CPU": len(cpu.memory_limit_mb) or config.cpu_count,
-        "GPU": 0 if config.visible_gpus == () else config.gpu_count,  # an empty list means all
+    counts = {  # in a ConfigProto, an empty list of cards means all
+        "CPU": len(cpu.memory_limit_mb) or settings["cpu_count"],
+        "GPU": 0 if settings["visible_gpus"] == () else settings["gpu_count"],
     }
     for kind, count in counts.items():
         if count is not None:
             message.device_count.add(key=kind, value=count)
     options = message.gpu_options
-    if config.visible_gpus:
-        options.visible_device_list = ",".join(map(str, config.visible_gpus))
-    if config.memory_fraction:
-        options.per_process_gpu_memory_fraction = config.memory_fraction
-    if config.devices_per_gpu:
-        options.experimental.num_virtual_devices_per_gpu = config.devices_per_gpu
-    for entry in config.gpus:
+    if settings["visible_gpus"]:
+        options.visible_device_list = ",".join(map(str, settings["visible_gpus"]))
+    if settings["memory_fraction"]:
+        options.per_process_gpu_memory_fraction = settings["memory_fraction"]
+    if settings["devices_per_gpu"]:
+        options.experimental.num_virtual_devices_per_gpu = settings["devices_per_gpu"]
+    for entry in settings["gpus"]:
         options.experimental.virtual_devices.add().MergeFromString(entry.to_bytes())
     return bytes(message.SerializeToString(deterministic=True))
 

@@ -55,7 +55,7 @@ class DeviceConfig:
 
     def to_config_proto(self) -> bytes:
         """A serialised TensorFlow `ConfigProto`. A warning lists what it cannot express."""
-        return config_proto.write(self)
+        return config_proto.write(vars(self))
 
     @classmethod
     def from_config_proto(cls, data: bytes) -> DeviceConfig:

@@ -1,4 +1,4 @@
-"""The threads that carry out a `Schedule`.
+"""The worker threads that run submitted steps, and steps on several devices.
 
 Only they run pieces, so an interrupt never lands in the middle of one: it marks the job as stopped,
 as an error does, and the pieces that are left pass through the schedule without doing anything.
@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import concurrent.futures as futures
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbflow.ir.errors import DeviceError
-from nbflow.runtime.execution.schedule import Piece, Schedule, Turn
+from nbflow.runtime.execution.schedule import Piece, Ready, Schedule
 from nbflow.support.interrupts import uninterrupted
 
 _MOST_THREADS = 4096
@@ -28,10 +28,11 @@ _working = _Working()
 
 
 class Job(futures.Future[Any]):
-    """The future of one step. Interrupting a wait for it stops the step."""
+    """The future of one run of a program. Interrupting a wait for it stops the run."""
 
-    def __init__(self, feeds: Mapping[Any, Any] | None, *, awaited: bool = False) -> None:
+    def __init__(self, run: Any, feeds: Any, nest: Callable[[Any], Any], *, awaited: bool) -> None:
         super().__init__()
+        self._run, self._nest = run, nest
         self._feeds = dict(feeds or {})  # data from `put` is freed when its handle goes
         self.awaited = awaited
         """Whether the thread that called the step is waiting for it."""
@@ -60,21 +61,21 @@ class Job(futures.Future[Any]):
             self.stop()
             raise
 
-    def perform(self, turn: Turn) -> None:
-        if not turn.position and not self.set_running_or_notify_cancel():
+    def perform(self, entry: Ready) -> None:
+        if not entry.position and not self.set_running_or_notify_cancel():
             self.stop()
         if self.failure is None:
             _working.job = self
             try:
-                value = turn.piece.action()
-                self._outcome = [value] if turn.last else []
+                value = entry.piece.action(self._run)
+                self._outcome = [self._nest(value)] if entry.last else []
             except BaseException as error:
                 self.stop(error)
             finally:
                 _working.job = None
 
     def conclude(self) -> None:
-        self._feeds.clear()
+        self._run, self._feeds = None, {}
         if self._outcome:  # it has committed, whatever has tried to stop it since
             self.set_result(self._outcome.pop())
         elif not self.cancelled():
@@ -88,6 +89,8 @@ def raise_if_stopped() -> None:
 
 
 class Executor:
+    """Runs the pieces of jobs on threads, as the schedule lets them start."""
+
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._lock = schedule, threading.Lock()
         self._threads = futures.ThreadPoolExecutor(_MOST_THREADS, "nbflow-executor")
@@ -96,7 +99,7 @@ class Executor:
         """The devices that have unfinished jobs."""
 
     def submit(self, job: Job, pieces: Sequence[Piece]) -> None:
-        """Start `job` when its turn comes. Its first piece comes before all others."""
+        """Start `job` when its devices are free. Its first piece comes before all others."""
         _refuse_nesting()
         with uninterrupted(), self._lock:
             self._jobs[job] = {piece.device for piece in pieces}
@@ -122,19 +125,19 @@ class Executor:
         self.wait()
         self._threads.shutdown(wait=False)
 
-    def _hand_over(self, turns: Iterable[Turn]) -> None:
-        for turn in turns:
-            self._threads.submit(self._work, [turn])
+    def _hand_over(self, entries: Iterable[Ready]) -> None:
+        for entry in entries:
+            self._threads.submit(self._work, [entry])
 
-    def _work(self, mine: list[Turn]) -> None:
-        """Keep the quick turns and one other, and hand the rest to other threads."""
+    def _work(self, mine: list[Ready]) -> None:
+        """Keep the quick pieces and one other, and hand the rest to other threads."""
         while mine:
-            turn = mine.pop(0)
-            job: Job = turn.progress.job
-            job.perform(turn)
+            entry = mine.pop(0)
+            job: Job = entry.progress.job
+            job.perform(entry)
             with self._lock:
-                mine += self._schedule.finish(turn)
-            if turn.last:  # its callbacks may block, or wait for other jobs
+                mine += self._schedule.finish(entry)
+            if entry.last:  # its callbacks may block, or wait for other jobs
                 self._hand_over(mine)
                 job.conclude()
                 del self._jobs[job]

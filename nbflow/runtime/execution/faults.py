@@ -17,20 +17,14 @@ class Faults:
     def __init__(self) -> None:
         self.pending: dict[Device, dict[int, Checks]] = {}
         self.lifted = 0
-        """How many vetoes have been lifted, by any thread."""
+        """How many failed checks have been cleared, by any thread."""
 
     def watch(self, device: Device, checks: Checks) -> None:
         """Call this before the launch, so that an interrupt cannot hide a fault."""
         self.pending.setdefault(device, {})[id(checks)] = checks
 
     def settle(self) -> None:
-        """Wait for the pending checks, and raise the first that failed."""
-        error = self.take()
-        if error is not None:
-            raise error
-
-    def take(self) -> Exception | None:
-        """Wait for the pending checks, lift any veto, and return the first error."""
+        """Wait for the pending checks, let commits resume, and raise the first that failed."""
         first = None
         for device, watched in self.pending.items():
             status = device.backend.download(device.status)
@@ -43,4 +37,5 @@ class Faults:
                 self.lifted += 1
                 device.clear_status()
         self.pending.clear()
-        return first
+        if first:
+            raise first

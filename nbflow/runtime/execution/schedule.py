@@ -1,4 +1,4 @@
-"""What may run next. This is a pure state machine: it has no threads and no clock.
+"""The scheduling policy: which piece of which step runs next. It has no threads and no clock.
 
 A job is a step, cut into pieces that each belong to one device.
 
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     device: str
     after: tuple[int, ...]
     """The positions of earlier pieces. The last piece of a job follows all others."""
-    action: Callable[[], Any]
+    action: Callable[[Any], Any]
     quick: bool = False
     """Whether it takes less time than waking another thread."""
 
@@ -46,8 +46,8 @@ class Progress:
                 self.followers[earlier].append(position)
 
 
-class Turn(NamedTuple):
-    """A piece that is ready. Turns sort in the order in which they should start."""
+class Ready(NamedTuple):
+    """A piece that is ready. They sort in the order in which they should start."""
 
     priority: int
     serial: int
@@ -64,30 +64,30 @@ class Turn(NamedTuple):
 
 
 class Schedule:
-    """Each method returns the turns that start because of it."""
+    """Each method returns the pieces that start because of it."""
 
     def __init__(self, priorities: Mapping[str, int], threads: int) -> None:
         self._priorities, self._idle_threads = priorities, threads
         self.queues: dict[str, deque[Progress]] = {}
         """The unfinished jobs of each device that has any."""
-        self._waiting: list[Turn] = []
+        self._waiting: list[Ready] = []
         self._serials = itertools.count()
 
-    def add(self, job: Any, pieces: Sequence[Piece]) -> list[Turn]:
+    def add(self, job: Any, pieces: Sequence[Piece]) -> list[Ready]:
         progress = Progress(job, next(self._serials), pieces)
         for device in progress.devices:
             self.queues.setdefault(device, deque()).append(progress)
         return self._start(self._opening(progress))
 
-    def finish(self, turn: Turn) -> list[Turn]:
-        progress = turn.progress
-        self._idle_threads += _on_cpu(turn)
+    def finish(self, entry: Ready) -> list[Ready]:
+        progress = entry.progress
+        self._idle_threads += _on_cpu(entry)
         ready = []
-        for position in progress.followers[turn.position]:
+        for position in progress.followers[entry.position]:
             progress.blockers[position] -= 1
             if not progress.blockers[position]:
-                ready.append(self._turn(progress, position))
-        if turn.last:
+                ready.append(self._ready(progress, position))
+        if entry.last:
             for device in progress.devices:
                 self.queues[device].popleft()
                 if not self.queues[device]:
@@ -96,27 +96,27 @@ class Schedule:
                 ready += self._opening(head)
         return self._start(ready)
 
-    def _opening(self, progress: Progress) -> list[Turn]:
+    def _opening(self, progress: Progress) -> list[Ready]:
         if any(self.queues[device][0] is not progress for device in progress.devices):
             return []
-        return [self._turn(progress, n) for n, left in enumerate(progress.blockers) if not left]
+        return [self._ready(progress, n) for n, left in enumerate(progress.blockers) if not left]
 
-    def _turn(self, progress: Progress, position: int) -> Turn:
+    def _ready(self, progress: Progress, position: int) -> Ready:
         priority = self._priorities[progress.pieces[position].device]
-        return Turn(priority, progress.serial, position, progress)
+        return Ready(priority, progress.serial, position, progress)
 
-    def _start(self, ready: list[Turn]) -> list[Turn]:
+    def _start(self, ready: list[Ready]) -> list[Ready]:
         started = []
-        for turn in ready:
-            if _on_cpu(turn):
-                heapq.heappush(self._waiting, turn)
+        for entry in ready:
+            if _on_cpu(entry):
+                heapq.heappush(self._waiting, entry)
             else:
-                started.append(turn)
+                started.append(entry)
         while self._waiting and self._idle_threads:
             self._idle_threads -= 1
             started.append(heapq.heappop(self._waiting))
         return sorted(started)
 
 
-def _on_cpu(turn: Turn) -> bool:
-    return turn.piece.device.startswith("cpu")
+def _on_cpu(entry: Ready) -> bool:
+    return entry.piece.device.startswith("cpu")

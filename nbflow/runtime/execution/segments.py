@@ -5,18 +5,58 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nbflow.backends.protocol import DeviceArray, Segment
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.tasks import Branch, HostCall, Repeat, Task, Transfer, While
+from nbflow.compiler.tasks import Branch, HostCall, Repeat, Task, Transfer, While, walk
+from nbflow.ir.graph import Kind
 from nbflow.ir.traversal import evaluate
 from nbflow.runtime.execution.blas_threads import blas_threads
 from nbflow.runtime.execution.executor import raise_if_stopped
-from nbflow.runtime.feeds.foreign import on_host
-from nbflow.runtime.memory.devices import Device
+from nbflow.runtime.memory.devices import send
 from nbflow.runtime.setup import Setup
+
+_UNBOUNDED = (Kind.HOST, Kind.SCAN, Kind.COND, Kind.WHILE)
+
+
+class Stretch(NamedTuple):
+    """Tasks of one device that wait for nothing once they have begun."""
+
+    tasks: list[Task]
+    after: set[int]
+    """The positions of earlier stretches."""
+
+
+def stretches(tasks: Sequence[Task]) -> list[Stretch]:
+    """Cut `tasks` wherever a device has made what another needs. They can also run in order."""
+    writer = {buffer: task for task in tasks for buffer in task.writes}
+    sent = [buffer for task in tasks if isinstance(task, Transfer) for buffer in task.sources]
+    senders = {writer[buffer] for buffer in sent if buffer in writer}
+    found: list[Stretch] = []
+    latest: dict[str, int] = {}
+    made_in: dict[Buffer, int] = {}
+    for task in tasks:
+        sources = task.sources if isinstance(task, Transfer) else []
+        needs = {made_in[buffer] for buffer in sources if buffer in made_in}
+        at = latest.get(task.device)
+        if at is None or found[at].tasks[-1] in senders or needs - found[at].after:
+            found.append(Stretch([], needs if at is None else {at, *needs}))
+            at = latest[task.device] = len(found) - 1
+        found[at].tasks.append(task)
+        made_in.update(dict.fromkeys(task.writes, at))
+    return found
+
+
+def most_work(tasks: Sequence[Task]) -> float:
+    """Their work, or infinity if nobody can tell how long they take."""
+    for task in walk(tasks):
+        unknown = isinstance(task, HostCall) and task.nodes[0].op.kind in _UNBOUNDED
+        if unknown or isinstance(task, While):
+            return float("inf")
+    return sum(task.work for task in tasks)
 
 
 class Loader:
@@ -31,7 +71,7 @@ class Loader:
         return [self.load_run(run) for run in self.runs(tasks)]
 
     def runs(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
-        """The longest stretches of `tasks` that are each one segment."""
+        """The longest runs of `tasks` that are each one segment."""
         run: list[Task] = []
         work = 0
         for task in tasks:
@@ -49,7 +89,7 @@ class Loader:
             yield run
 
     def load_run(self, run: list[Task]) -> Segment:
-        """The callable for one of the stretches from `runs`."""
+        """The callable for one of the `runs`."""
         task = run[0]
         if self._native(task):
             return self._devices[task.device].backend.load(run, self._arrays)
@@ -93,14 +133,6 @@ class Loader:
         perform(test)
         while self._holds(predicate):
             perform(body + test)
-
-
-def send(here: Device, target: DeviceArray, there: Device, source: DeviceArray) -> None:
-    """Copy a finished array that is `there` into one that is `here`. `there` may be at work."""
-    if type(here.backend) is type(there.backend):
-        here.backend.copy(target, source)
-    else:
-        here.backend.upload(target, on_host(source))
 
 
 def perform(segments: Sequence[Segment], times: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""Feeds that stay on a device."""
+"""`Resident`: the handle of a feed that stays on a device."""
 
 from __future__ import annotations
 

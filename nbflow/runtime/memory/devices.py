@@ -12,6 +12,7 @@ from nbflow.backends.protocol import Backend, DeviceArray
 from nbflow.ir.errors import OutOfMemoryError
 from nbflow.ir.types import INT64, DType
 from nbflow.runtime.config.resolution import Spec
+from nbflow.runtime.feeds.foreign import on_host
 from nbflow.support.units import MIB, show_bytes
 
 _everywhere: list[weakref.ref[Device]] = []
@@ -33,7 +34,7 @@ class Device:
         self.peak_bytes = 0
         """The most that those two have added up to."""
         self.status: DeviceArray = backend.allocate(16).view(INT64)
-        """Where a failed check leaves its token and element. Until cleared, it vetoes commits."""
+        """Where a failed check leaves its token and element. Until cleared, it aborts commits."""
         self.clear_status()
         _everywhere.append(weakref.ref(self, _everywhere.remove))
 
@@ -67,6 +68,14 @@ class Device:
             f"<Device {self.name}: {limit}, priority {self.priority}, "
             f"{show_bytes(self.live_bytes)} live>"
         )
+
+
+def send(here: Device, target: DeviceArray, there: Device, source: DeviceArray) -> None:
+    """Copy a finished array that is `there` into one that is `here`. `there` may be at work."""
+    if type(here.backend) is type(there.backend):
+        here.backend.copy(target, source)
+    else:
+        here.backend.upload(target, on_host(source))
 
 
 class Block:

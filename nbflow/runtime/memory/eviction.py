@@ -1,4 +1,4 @@
-"""The programs that a session keeps loaded, and making room for more."""
+"""The memory policy: which programs stay loaded, and which are evicted to make room."""
 
 from __future__ import annotations
 
@@ -6,85 +6,95 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Mapping
 
 from nbflow.compiler.plan import Plan
 from nbflow.ops.core.tensor import Variable
-from nbflow.runtime.execution.executor import Executor
 from nbflow.runtime.execution.program import Program
 from nbflow.runtime.memory.devices import Device
-from nbflow.runtime.memory.variables import State
+from nbflow.runtime.memory.variables import VariableStore
 from nbflow.runtime.setup import Setup
+from nbflow.runtime.subgraph import Subgraph
 
-if TYPE_CHECKING:
-    from nbflow.runtime.step import Cut, Shapes
+Needs = Mapping[Device, int]
+"""Bytes to be added to each device."""
 
 _MOST_SHAPES = 8
 """For each step. Beyond that, the program that was used longest ago is unloaded."""
 
-_everywhere: list[weakref.ref[Programs]] = []
+_everywhere: list[weakref.ref[ProgramCache]] = []
 
 
-class Programs:
-    """Programs belong to their steps and die with them; this can unload them sooner."""
+class ProgramCache:
+    """The loaded programs of a session. They die with their steps; this can unload them sooner."""
 
-    def __init__(self, executor: Executor, state: State, lock: threading.RLock) -> None:
-        self.executor, self._state, self._lock = executor, state, lock
-        self._cuts: weakref.WeakSet[Cut] = weakref.WeakSet()
-        self.uses = itertools.count(1)
+    def __init__(self, state: VariableStore, lock: threading.RLock) -> None:
+        self._state, self._lock = state, lock
+        self._loaded = weakref.WeakKeyDictionary[Subgraph, dict[Hashable, Program]]()
+        self._uses = itertools.count(1)
         self.dropped: list[Variable] = []
         """Resident data whose handle is gone. A finaliser that freed it could come in mid-step."""
         _everywhere.append(weakref.ref(self, _everywhere.remove))
+
+    def find(self, subgraph: Subgraph, key: Hashable) -> Program | None:
+        program = self._loaded.get(subgraph, {}).get(key)
+        if program:
+            program.last_used = next(self._uses)
+        return program
+
+    def keep(self, subgraph: Subgraph, key: Hashable, program: Program) -> None:
+        programs = self._loaded.setdefault(subgraph, {})
+        if len(programs) >= _MOST_SHAPES:
+            _unload(programs, min(programs, key=lambda old: programs[old].last_used))
+        programs[key], program.last_used = program, next(self._uses)
+
+    def evict(self, unwanted: Callable[[Subgraph, Program], bool] = lambda *_: True) -> None:
+        """Unload some programs, or all, the least recently used first. They load again on use."""
+        loaded = [(graph, kept, key) for graph, kept in self._loaded.items() for key in kept]
+        for graph, kept, key in sorted(loaded, key=lambda each: each[1][each[2]].last_used):
+            if unwanted(graph, kept[key]):
+                _unload(kept, key)
 
     def free_dropped(self) -> None:
         while self.dropped:
             with self._lock:
                 gone = {self.dropped.pop() for _ in range(len(self.dropped))}
-                self.evict(lambda cut, old, gone=gone: not gone.isdisjoint(old.plan.variables))  # type: ignore[misc]
+                self.evict(lambda _, old, gone=gone: not gone.isdisjoint(old.plan.variables))  # type: ignore[misc]
                 for variable in gone:
                     self._state.discard(variable)
 
-    def keep(self, cut: Cut, shapes: Shapes, program: Program) -> None:
-        if len(cut.programs) >= _MOST_SHAPES:
-            self._unload(cut, min(cut.programs, key=lambda s: cut.programs[s].last_used))
-        self._cuts.add(cut)
-        cut.programs[shapes] = program
-
-    def evict(self, unwanted: Callable[[Cut, Program], bool] = lambda cut, program: True) -> None:
-        """Unload some programs, or all, the least recently used first. They load again on use."""
-        loaded = [(cut, shapes) for cut in list(self._cuts) for shapes in cut.programs]
-        for cut, shapes in sorted(loaded, key=lambda each: each[0].programs[each[1]].last_used):
-            if unwanted(cut, cut.programs[shapes]):
-                self._unload(cut, shapes)
-
-    def make_room(self, needs: Mapping[Device, int]) -> Device | None:
+    def make_room(self, needs: Needs, setup: Setup) -> Device | None:
         """Evict until `needs` fit, or return a device that is too small even then."""
         self.free_dropped()
         if not _crowded(needs):
             return None
         if too_small(needs):
-            self.executor.wait()
+            setup.executor.wait()
             gc.collect()  # graphs are cyclic, so dropped variables wait for the collector
             self.free_dropped()
             if hopeless := too_small(needs):
                 return hopeless
         others = [each for ref in _everywhere[:] if (each := ref()) and each is not self]
-        for programs in (self, *others):  # other sessions may share a cap or a card
-            if _crowded(needs) and programs._lock.acquire(timeout=1):
-                try:
-                    programs.evict(lambda cut, old: not _crowded(needs).isdisjoint(old.devices))
-                finally:
-                    programs._lock.release()
+        for cache in (self, *others):  # other sessions may share a cap or a card
+            cache.yield_to(needs)
         crowded = _crowded(needs)
         return next((device for device in needs if device in crowded), None)
 
-    def _unload(self, cut: Cut, shapes: Shapes) -> None:
-        self.executor.wait(cut.programs[shapes].names)
-        cut.programs.pop(shapes).unload()
+    def yield_to(self, needs: Needs) -> None:
+        """Evict what stands in the way of `needs`, unless this cache's session stays busy."""
+        if _crowded(needs) and self._lock.acquire(timeout=1):
+            try:
+                self.evict(lambda _, old: not _crowded(needs).isdisjoint(old.devices))
+            finally:
+                self._lock.release()
 
 
-def needs_of(plan: Plan, setup: Setup, state: State) -> dict[Device, int]:
+def _unload(programs: dict[Hashable, Program], key: Hashable) -> None:
+    programs[key].wait()  # first, since an interrupted wait has to leave it in the cache
+    programs.pop(key).unload()
+
+
+def needs_of(plan: Plan, setup: Setup, state: VariableStore) -> Needs:
     """The bytes that loading `plan` would add to each device."""
     needs = {setup.devices[name]: arena.nbytes for name, arena in plan.arenas.items()}
     for variable, buffer in plan.variables.items():
@@ -94,7 +104,7 @@ def needs_of(plan: Plan, setup: Setup, state: State) -> dict[Device, int]:
     return needs
 
 
-def too_small(needs: Mapping[Device, int]) -> Device | None:
+def too_small(needs: Needs) -> Device | None:
     """A device on which `needs` would not fit even without any cached plan."""
     for device in needs:
         for free, cached, group in device.bounds():
@@ -103,7 +113,7 @@ def too_small(needs: Mapping[Device, int]) -> Device | None:
     return None
 
 
-def _crowded(needs: Mapping[Device, int]) -> set[Device]:
+def _crowded(needs: Needs) -> set[Device]:
     """The devices that share a bound which `needs` would exceed."""
     return {
         each

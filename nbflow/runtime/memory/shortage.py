@@ -1,4 +1,4 @@
-"""Saying why something does not fit its device, and what would."""
+"""Out-of-memory messages: what does not fit its device, and what batch size would."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from nbflow.ir.errors import DeviceError, NbflowError, OutOfMemoryError
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import name_of
 from nbflow.runtime.memory.devices import Device
-from nbflow.runtime.memory.eviction import too_small
+from nbflow.runtime.memory.eviction import Needs, too_small
 from nbflow.support.units import show_bytes
-
-Needs = Mapping[Device, int]
 
 _LISTED = 5
 

@@ -16,7 +16,7 @@ _changed: weakref.WeakSet[Variable] = weakref.WeakSet()
 """The variables that some session has trained or assigned."""
 
 
-class Home:
+class VariableBuffer:
     """The one buffer of a variable. Compiled code holds its address, so it never moves."""
 
     def __init__(self, device: Device, value: Array) -> None:
@@ -26,64 +26,68 @@ class Home:
         deliver(device.backend, self.array, value)
 
     def free(self) -> None:
-        """Give the memory back now, whatever still refers to this home."""
+        """Give the memory back now, whatever still refers to this buffer."""
         self.array = None
         self.block.free()
 
 
-class State:
-    """A variable is at home on a device, parked on the host, or not yet used."""
+class VariableStore:
+    """A variable is in a buffer on a device, offloaded to the host, or not yet used."""
 
     def __init__(self) -> None:
-        self.buffers: weakref.WeakKeyDictionary[Variable, Home] = weakref.WeakKeyDictionary()
-        self._parked: weakref.WeakKeyDictionary[Variable, Array] = weakref.WeakKeyDictionary()
+        self.buffers: weakref.WeakKeyDictionary[Variable, VariableBuffer] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._offloaded: weakref.WeakKeyDictionary[Variable, Array] = weakref.WeakKeyDictionary()
 
     def __contains__(self, variable: Variable) -> bool:
-        return variable in self.buffers or variable in self._parked
+        return variable in self.buffers or variable in self._offloaded
 
     def variables(self) -> list[Variable]:
-        return [*self.buffers, *self._parked]
+        return [*self.buffers, *self._offloaded]
 
-    def home(self, variable: Variable, device: Device, value: Array | None = None) -> Home:
+    def buffer(
+        self, variable: Variable, device: Device, value: Array | None = None
+    ) -> VariableBuffer:
         """The variable's buffer, which is made and filled at its first use."""
         if variable not in self.buffers:
-            value = self._parked.get(variable, variable.initial) if value is None else value
-            self.buffers[variable] = Home(device, value)
-            self._parked.pop(variable, None)
+            value = self._offloaded.get(variable, variable.initial) if value is None else value
+            self.buffers[variable] = VariableBuffer(device, value)
+            self._offloaded.pop(variable, None)
         return self.buffers[variable]
 
     def read(self, variable: Variable) -> Array:
         """A copy of the value. A variable that only another session has trained is refused."""
-        if home := self.buffers.get(variable):
-            return home.device.backend.download(home.array)
-        if variable in _changed and variable not in self._parked:
+        if buffer := self.buffers.get(variable):
+            return buffer.device.backend.download(buffer.array)
+        if variable in _changed and variable not in self._offloaded:
             raise GraphError(
                 f"{name_of(variable)} has been trained in another session, and never used in this "
                 f"one, which would give its untrained value.\n{lines_of([variable])}\n"
                 "Pass the session that trained it as session=."
             )
-        return self._parked.get(variable, variable.initial).copy()
+        return self._offloaded.get(variable, variable.initial).copy()
 
     def write(self, variable: Variable, value: Array) -> None:
         """Set a variable to an array of its shape and type."""
-        if home := self.buffers.get(variable):
-            home.device.backend.upload(home.array, value)
+        if buffer := self.buffers.get(variable):
+            buffer.device.backend.upload(buffer.array, value)
         else:
-            self._parked[variable] = value.copy()
+            self._offloaded[variable] = value.copy()
         self.note_change(variable)
 
     @staticmethod
     def note_change(variable: Variable) -> None:
         _changed.add(variable)
 
-    def park(self, variable: Variable) -> None:
-        """Move a value to the host. No program may refer to its home any more."""
+    def offload(self, variable: Variable) -> None:
+        """Move a value to the host. No program may refer to its buffer any more."""
         if variable in self.buffers:
-            self._parked[variable] = self.read(variable)
+            self._offloaded[variable] = self.read(variable)
             self.buffers.pop(variable).free()
 
     def discard(self, variable: Variable) -> None:
-        """Forget a value. No program may refer to its home any more."""
-        self._parked.pop(variable, None)
-        if home := self.buffers.pop(variable, None):
-            home.free()
+        """Forget a value. No program may refer to its buffer any more."""
+        self._offloaded.pop(variable, None)
+        if buffer := self.buffers.pop(variable, None):
+            buffer.free()
