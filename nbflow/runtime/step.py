@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from nbflow.compiler.plan import Plan
@@ -35,6 +36,7 @@ Feeds = Mapping[Any, Any]
 Shapes = tuple[tuple[int, ...], ...]
 
 _MOST_SUBGRAPHS = 8
+_shape = attrgetter("shape")
 
 
 class Step:
@@ -110,28 +112,26 @@ class Step:
     def plan(self, feeds: Feeds | None = None) -> Plan:
         """What would run for these feeds. Nothing is allocated, generated or run."""
         with self.context.lock.in_turn():
-            subgraph, data = self._bind(feeds)
-            sizes = bind_sizes(subgraph.fed, [array.shape for array in data])
-            return subgraph.plan(sizes, self.context.setup)
+            subgraph, _, shapes = self._bind(feeds)
+            return subgraph.plan(bind_sizes(subgraph.fed, shapes), self.context.setup)
 
     def prepare(self, feeds: Feeds | None, tracer: Tracer | None = None) -> tuple[Program, Staged]:
         """The program for `feeds`, and its inputs. A traced one is the caller's to unload."""
-        context, (subgraph, data) = self.context, self._bind(feeds)
+        context, (subgraph, data, shapes) = self.context, self._bind(feeds)
         for cell in subgraph.cells:
             if cell.replaced and self.warns_if_stale:
                 warn(_stale(cell), StaleGraphWarning)
-        staged = [  # first, since making room for them can evict programs
-            buffer_of(context, data[n]) if type(data[n]) is Resident else data[n]
-            for n in subgraph.used
-        ]
-        shapes = tuple([array.shape for array in data])
+        staged = []
+        for n in subgraph.used:  # first, since making room for them can evict programs
+            staged.append(buffer_of(context, data[n]) if type(data[n]) is Resident else data[n])
         if tracer:
             return self._load(subgraph, shapes, tracer), staged
-        program = context.programs.find(subgraph, shapes)
+        program = subgraph.programs.get(shapes)
         if program is None:
             with collector_paused():
                 program = self._load(subgraph, shapes)
             context.programs.keep(subgraph, shapes, program)
+        program.last_used = next(context.programs.uses)
         return program, staged
 
     def job(self, staged: Staged, feeds: Feeds | None, *, awaited: bool = False) -> Job:
@@ -142,11 +142,11 @@ class Step:
         """Whether it has run nodes of `cell`."""
         return any(cell in subgraph.cells for subgraph in self._subgraphs.values())
 
-    def _bind(self, feeds: Feeds | None) -> tuple[Subgraph, list[Any]]:
-        """The subgraph for the tensors that are fed, and the data in their types."""
+    def _bind(self, feeds: Feeds | None) -> tuple[Subgraph, list[Any], Shapes]:
+        """The subgraph for the tensors that are fed, the data in their types, and its shapes."""
         if feeds is None:
             feeds = {}
-        elif not hasattr(feeds, "items"):
+        elif type(feeds) is not dict and not hasattr(feeds, "items"):
             raise FeedError(f"Feeds are a dict such as {{x: array}}, not a {type(feeds).__name__}.")
         data: list[Any] = []
         in_place: dict[Value, Value] = {}
@@ -163,7 +163,8 @@ class Step:
             data.append(resident)
             if resident.nbytes > IN_PLACE_BYTES:
                 in_place[tensor] = resident.variable
-        key = fed, _ = tuple(feeds), tuple(in_place.items())
+        fed = tuple(feeds)
+        key = (fed, *in_place.items()) if in_place else fed
         subgraph = self._subgraphs.get(key)
         if subgraph is None:
             with collector_paused():
@@ -173,7 +174,7 @@ class Step:
                 subgraph = self._subgraphs[key] = Subgraph(graph, fed, in_place)
             if len(self._subgraphs) > _MOST_SUBGRAPHS:
                 del self._subgraphs[next(iter(self._subgraphs))]
-        return subgraph, data
+        return subgraph, data, tuple(map(_shape, data))
 
     def _load(self, subgraph: Subgraph, shapes: Shapes, tracer: Tracer | None = None) -> Program:
         setup, state = self.context.setup, self.context.state

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from nbflow.compiler.plan import Plan, make_plan
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.traversal import ordered
 from nbflow.ops.core.sources import placeholder_op
+from nbflow.runtime.execution.program import Program
 from nbflow.runtime.feeds.conversion import missing_feeds
 from nbflow.runtime.setup import Setup
 
@@ -27,6 +28,7 @@ class Subgraph:
         self.used = list(kept)
         """The positions in `fed` of the feeds that are staged."""
         self.cells = list({node.origin.cell: None for node in nodes if node.origin.cell})
+        self.programs: dict[Hashable, Program] = {}
 
     def plan(self, sizes: Mapping[str, int], setup: Setup) -> Plan:
         targets = {name: device.backend.target for name, device in setup.devices.items()}

@@ -30,30 +30,26 @@ class ProgramCache:
 
     def __init__(self, state: VariableStore, lock: threading.RLock) -> None:
         self._state, self._lock = state, lock
-        self._loaded = weakref.WeakKeyDictionary[Subgraph, dict[Hashable, Program]]()
-        self._uses = itertools.count(1)
+        self._subgraphs = weakref.WeakSet[Subgraph]()
+        self.uses = itertools.count(1)
+        """The clock by which a step stamps the program that it uses."""
         self.dropped: list[Variable] = []
         """Resident data whose handle is gone. A finaliser that freed it could come in mid-step."""
         _everywhere.append(weakref.ref(self, _everywhere.remove))
 
-    def find(self, subgraph: Subgraph, key: Hashable) -> Program | None:
-        program = self._loaded.get(subgraph, {}).get(key)
-        if program:
-            program.last_used = next(self._uses)
-        return program
-
     def keep(self, subgraph: Subgraph, key: Hashable, program: Program) -> None:
-        programs = self._loaded.setdefault(subgraph, {})
+        self._subgraphs.add(subgraph)
+        programs = subgraph.programs
         if len(programs) >= _MOST_SHAPES:
             _unload(programs, min(programs, key=lambda old: programs[old].last_used))
-        programs[key], program.last_used = program, next(self._uses)
+        programs[key] = program
 
     def evict(self, unwanted: Callable[[Subgraph, Program], bool] = lambda *_: True) -> None:
         """Unload some programs, or all, the least recently used first. They load again on use."""
-        loaded = [(graph, kept, key) for graph, kept in self._loaded.items() for key in kept]
-        for graph, kept, key in sorted(loaded, key=lambda each: each[1][each[2]].last_used):
-            if unwanted(graph, kept[key]):
-                _unload(kept, key)
+        loaded = [(each, *item) for each in self._subgraphs for item in each.programs.items()]
+        for subgraph, key, program in sorted(loaded, key=lambda entry: entry[2].last_used):
+            if unwanted(subgraph, program):
+                _unload(subgraph.programs, key)
 
     def free_dropped(self) -> None:
         while self.dropped:
