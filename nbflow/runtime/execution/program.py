@@ -53,7 +53,8 @@ class Program:
         self.names = list(plan.arenas) or [setup.default]
         self.devices = [setup.devices[name] for name in self.names]
         self._alone = self.devices[0] if len(self.devices) == 1 and not tracer else None
-        self._inline = bool(self._alone and not setup.split) or _quick(setup, plan.tasks)
+        quick = _quick(setup, plan.tasks)
+        self._inline = bool(self._alone and not setup.split) or quick
         self._workspace = Workspace(plan, setup.devices)
         self._loader = Loader(setup, self._workspace.arrays)
         self.pieces: list[Piece] = []
@@ -64,8 +65,9 @@ class Program:
         except BaseException:
             self.unload()
             raise
-        one_segment = bool(self._alone) and len(self.pieces) == 3
-        self._may_unroll, self._repeats = one_segment and _small(setup, plan.tasks), 0
+        one_quick_segment = bool(self._alone) and len(self.pieces) == 3 and quick
+        few = len(plan.tasks) <= _FEW_TASKS and not any(task.bodies for task in plan.tasks)
+        self._may_unroll, self._repeats = one_quick_segment and few, 0
 
     def runs_here(self) -> bool:
         """Whether the caller should `run` it: threads would gain nothing, and no job is ahead."""
@@ -186,9 +188,3 @@ def _quick(setup: Setup, tasks: Sequence[Task]) -> bool:
         for task in tasks
     )
     return sum(shares) <= _QUICK
-
-
-def _small(setup: Setup, tasks: Sequence[Task]) -> bool:
-    """Whether launching them takes a good part of their time."""
-    flat = not any(task.bodies for task in tasks)
-    return flat and len(tasks) <= _FEW_TASKS and _quick(setup, tasks)

@@ -66,10 +66,6 @@ class Loader:
         self._devices, self._arrays = setup.devices, arrays
         self._cores, self._threads = setup.host.cores, setup.threads
 
-    def load(self, tasks: Sequence[Task]) -> list[Segment]:
-        """Callables that, in order, perform `tasks`."""
-        return [self.load_run(run) for run in self.runs(tasks)]
-
     def runs(self, tasks: Sequence[Task]) -> Iterator[list[Task]]:
         """The longest runs of `tasks` that are each one segment."""
         run: list[Task] = []
@@ -93,7 +89,7 @@ class Loader:
         task = run[0]
         if self._native(task):
             return self._devices[task.device].backend.load(run, self._arrays)
-        bodies = [self.load(body) for body in task.bodies]
+        bodies = [list(map(self.load_run, self.runs(body))) for body in task.bodies]
         match task:
             case HostCall():
                 return functools.partial(self._call_on_host, task)
@@ -102,7 +98,7 @@ class Loader:
             case Repeat(count=count):
                 return lambda: perform(bodies[0], count)
             case Branch(predicate=predicate):
-                return lambda: perform(bodies[0 if self._holds(predicate) else 1])
+                return lambda: perform(bodies[0 if self._download(predicate) else 1])
         assert isinstance(task, While)
         return functools.partial(self._loop, task.predicate, *bodies)
 
@@ -113,9 +109,6 @@ class Loader:
 
     def _download(self, buffer: Buffer) -> np.ndarray:
         return self._devices[buffer.device].backend.download(self._arrays[buffer])
-
-    def _holds(self, predicate: Buffer) -> bool:
-        return bool(self._download(predicate))
 
     def _call_on_host(self, task: HostCall) -> None:
         threads = self._devices[task.device].spec.threads or self._threads
@@ -131,7 +124,7 @@ class Loader:
 
     def _loop(self, predicate: Buffer, test: list[Segment], body: list[Segment]) -> None:
         perform(test)
-        while self._holds(predicate):
+        while self._download(predicate):
             perform(body + test)
 
 

@@ -60,21 +60,18 @@ def deliver(backend: Backend, target: DeviceArray, data: Array) -> None:
 def bind_sizes(tensors: Sequence[Value], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
     """The size of each symbol, once every fed shape is seen to fit its tensor."""
     sizes: dict[str, int] = {}
-    givers: dict[str, Value] = {}
     for tensor, shape in zip(tensors, shapes, strict=True):
         if len(shape) != tensor.ndim:
             raise _misfit(tensor, shape)
         for dim, size in zip(tensor.shape, shape, strict=True):
             name = None if isinstance(dim, int) else dim.symbol
             if name is not None and sizes.setdefault(name, size) != size:
-                first = givers.get(name, tensor)
+                first = next(x for x in tensors if dim in x.shape)
                 raise FedShapeError(
                     f"The size {dim} is {sizes[name]} in the feed for {name_of(first)}, but {size} "
                     f"in the feed for {name_of(tensor)}.\n{lines_of([first, tensor])}\n"
                     "Feed equal sizes, or give the two dims different names."
                 )
-            if name is not None:
-                givers.setdefault(name, tensor)
     for tensor, shape in zip(tensors, shapes, strict=True):
         for dim, size in zip(tensor.shape, shape, strict=True):
             _solve(dim, size, sizes)
@@ -103,12 +100,8 @@ def _solve(dim: dims.Dim, size: int, sizes: dict[str, int]) -> None:
 
 def _misfit(tensor: Value, shape: tuple[int, ...]) -> FedShapeError:
     one_example = len(shape) == tensor.ndim - 1
+    remedy = "For a single example, add an axis: array[None]."
     return FedShapeError(
         f"{name_of(tensor)} is {dims.show(tensor.shape)}, but was given an array of shape "
-        f"{shape}.\n{lines_of([tensor])}\n"
-        + (
-            "For a single example, add an axis: array[None]."
-            if one_example
-            else "Reshape the array."
-        )
+        f"{shape}.\n{lines_of([tensor])}\n" + (remedy if one_example else "Reshape the array.")
     )

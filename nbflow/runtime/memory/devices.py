@@ -93,12 +93,13 @@ class Block:
         self._charge(nbytes)
         device.peak_bytes = max(device.peak_bytes, device.charged_bytes)
 
-    def array(self, offset: int, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+    def view(self, offset: int, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """A row-major view of a part of it."""
         end = offset + math.prod(shape) * dtype.itemsize
         return self._bytes[offset:end].view(dtype).reshape(shape)
 
     def free(self) -> None:
+        """Give the memory back now, whatever still refers to this block."""
         self._charge(0)
         self._bytes = None
 

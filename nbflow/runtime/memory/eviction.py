@@ -73,14 +73,13 @@ class ProgramCache:
         others = [each for ref in _everywhere[:] if (each := ref()) and each is not self]
         for cache in (self, *others):  # other sessions may share a cap or a card
             cache.yield_to(needs)
-        crowded = _crowded(needs)
-        return next((device for device in needs if device in crowded), None)
+        return next(iter(_crowded(needs)), None)
 
     def yield_to(self, needs: Needs) -> None:
         """Evict what stands in the way of `needs`, unless this cache's session stays busy."""
         if _crowded(needs) and self._lock.acquire(timeout=1):
             try:
-                self.evict(lambda _, old: not _crowded(needs).isdisjoint(old.devices))
+                self.evict(lambda _, old: not set(old.devices).isdisjoint(_crowded(needs)))
             finally:
                 self._lock.release()
 
@@ -102,19 +101,15 @@ def needs_of(plan: Plan, setup: Setup, state: VariableStore) -> Needs:
 
 def too_small(needs: Needs) -> Device | None:
     """A device on which `needs` would not fit even without any cached plan."""
-    for device in needs:
-        for free, cached, group in device.bounds():
-            if needs[device] and sum(needs.get(each, 0) for each in group) > free + cached:
-                return device
-    return None
+    return next(iter(_crowded(needs, evicted=True)), None)
 
 
-def _crowded(needs: Needs) -> set[Device]:
-    """The devices that share a bound which `needs` would exceed."""
-    return {
+def _crowded(needs: Needs, *, evicted: bool = False) -> list[Device]:
+    """The devices that share a bound which `needs` would exceed, each after the one that asks."""
+    return [
         each
         for device in needs
-        for free, _, group in device.bounds()
-        if needs[device] and sum(needs.get(member, 0) for member in group) > free
-        for each in group
-    }
+        for free, cached, group in device.bounds()
+        if needs[device] and sum(needs.get(member, 0) for member in group) > free + cached * evicted
+        for each in (device, *group)
+    ]

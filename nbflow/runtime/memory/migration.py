@@ -97,28 +97,21 @@ def change_setup(context: Context, new: Setup) -> None:
 def _move(context: Context, variables: Sequence[Variable], setup: Setup) -> None:
     offload_all(context)
     context.current = setup
-    for device, group in _by_device([v for v in variables if v in context.state], setup).items():
-        if context.programs.make_room({device: _total_bytes(group)}, setup):
-            raise _too_little(device, group)
+    for device, group, nbytes in _by_device([v for v in variables if v in context.state], setup):
+        if context.programs.make_room({device: nbytes}, setup):
+            raise LimitError(shortage("The live state", device, nbytes, group, _KEPT))
         for variable in group:
             context.state.buffer(variable, device)
         device.backend.synchronize()
 
 
-def _by_device(variables: Sequence[Variable], setup: Setup) -> dict[Device, list[Variable]]:
+def _by_device(
+    variables: Sequence[Variable], setup: Setup
+) -> list[tuple[Device, list[Variable], int]]:
     groups: dict[Device, list[Variable]] = {}
     for variable in variables:
         groups.setdefault(setup.devices[setup.place(variable.node)], []).append(variable)
-    return groups
-
-
-def _total_bytes(variables: Sequence[Variable]) -> int:
-    return sum(variable.initial.nbytes for variable in variables)
-
-
-def _too_little(device: Device, variables: Sequence[Variable]) -> LimitError:
-    nbytes = _total_bytes(variables)
-    return LimitError(shortage("The live state", device, nbytes, variables, _KEPT))
+    return [(at, group, sum(v.initial.nbytes for v in group)) for at, group in groups.items()]
 
 
 def _obstacle(state: VariableStore, old: Setup, new: Setup) -> DeviceError | None:
@@ -131,7 +124,7 @@ def _obstacle(state: VariableStore, old: Setup, new: Setup) -> DeviceError | Non
                 f"be {', '.join(new.devices)}.\n{lines_of([variable])}\n{_KEPT} Keep that device, "
                 "or let its variables move with nf.DeviceConfig(soft_placement=True)."
             )
-    for device, variables in _by_device(list(state.buffers), new).items():
-        if _total_bytes(variables) > device.memory_limit_bytes:
-            return _too_little(device, variables)
+    for device, group, nbytes in _by_device(list(state.buffers), new):
+        if nbytes > device.memory_limit_bytes:
+            return LimitError(shortage("The live state", device, nbytes, group, _KEPT))
     return None

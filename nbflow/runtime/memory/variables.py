@@ -16,19 +16,17 @@ _changed: weakref.WeakSet[Variable] = weakref.WeakSet()
 """The variables that some session has trained or assigned."""
 
 
-class VariableBuffer:
+class VariableBuffer(Block):
     """The one buffer of a variable. Compiled code holds its address, so it never moves."""
 
     def __init__(self, device: Device, value: Array) -> None:
-        self.device = device
-        self.block = Block(device, value.nbytes, cached=False)
-        self.array: DeviceArray = self.block.array(0, value.shape, value.dtype)
+        super().__init__(device, value.nbytes, cached=False)
+        self.array: DeviceArray = self.view(0, value.shape, value.dtype)
         deliver(device.backend, self.array, value)
 
     def free(self) -> None:
-        """Give the memory back now, whatever still refers to this buffer."""
         self.array = None
-        self.block.free()
+        super().free()
 
 
 class VariableStore:

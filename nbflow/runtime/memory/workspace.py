@@ -22,7 +22,6 @@ class Workspace:
         self._plan, self._devices = plan, devices
         self._blocks: list[Block] = []
         self.arrays: dict[Buffer, DeviceArray] = {}
-        self._inputs = [(devices[buffer.device], buffer) for buffer in plan.feeds]
         self._outputs = [(devices[buffer.device], buffer) for buffer in plan.fetches]
         self._copied: list[VariableBuffer | None] = [None] * len(plan.feeds)
 
@@ -32,7 +31,7 @@ class Workspace:
             block = Block(devices[name], arena.nbytes, cached=True)
             self._blocks.append(block)
             for buffer, offset in arena.offsets.items():
-                self.arrays[buffer] = block.array(offset, buffer.shape, buffer.dtype)
+                self.arrays[buffer] = block.view(offset, buffer.shape, buffer.dtype)
                 if buffer.contents is not None:
                     block.device.backend.upload(self.arrays[buffer], buffer.contents)
         for variable, buffer in plan.variables.items():
@@ -45,7 +44,8 @@ class Workspace:
         for number, data in enumerate(feeds):
             if data is self._copied[number]:
                 continue
-            device, buffer = self._inputs[number]
+            buffer = self._plan.feeds[number]
+            device = self._devices[buffer.device]
             self._copied[number] = None
             if isinstance(data, VariableBuffer):
                 send(device, self.arrays[buffer], data.device, data.array)
