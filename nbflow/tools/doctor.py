@@ -20,6 +20,7 @@ from nbflow.support.units import show_bytes
 from nbflow.viz.graph import layout
 
 _IN_CLONE = "in your clone of nbflow"
+_REINSTALL = "correct any problem above, or run pip install --force-reinstall"
 
 
 class _AbsentError(Exception):
@@ -110,16 +111,8 @@ def _extra(part: str, extra: str, *packages: str) -> _Check:
 
 _CHECKS = (
     _Check("site limits", _site, "correct that file, or ask the hub's administrator to."),
-    _Check(
-        "reference back end",
-        lambda: _try_backend("reference"),
-        "correct any problem above, or run pip install --force-reinstall numpy scipy.",
-    ),
-    _Check(
-        "cpu back end",
-        lambda: _try_backend("cpu"),
-        "correct any problem above, or run pip install --force-reinstall llvmlite scipy.",
-    ),
+    _Check("reference back end", lambda: _try_backend("reference"), f"{_REINSTALL} numpy scipy."),
+    _Check("cpu back end", lambda: _try_backend("cpu"), f"{_REINSTALL} llvmlite scipy."),
     _Check(
         "gpu back end",
         _gpu,

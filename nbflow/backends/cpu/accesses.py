@@ -26,6 +26,9 @@ class Point(NamedTuple):
     def moved(self, axis: Axis, register: Reg | None, offset: int = 0) -> Point:
         return self._replace(at={**self.at, axis: (register, offset)})
 
+    def shifted(self, axis: Axis, offset: int) -> Point:
+        return self.moved(axis, self.at[axis][0], offset) if offset else self
+
     @property
     def mask(self) -> Reg | None:
         if self.valid == self.lanes:

@@ -30,12 +30,6 @@ _COPY_PIECE = 32 * 1024
 _MOST_KEPT = 1024
 
 
-class _Printed(NamedTuple):
-    text: FunctionText
-    tiles: int
-    slots: float
-
-
 class _Compiled(NamedTuple):
     name: str
     code: bytes
@@ -63,7 +57,7 @@ class CpuBackend(HostMemory):
     def source(self, task: Task) -> str | None:
         if not isinstance(task, Launch | Scatter):
             return None
-        return _printed(task, self._processor).text.module("kernel")
+        return _printed(task, self._processor)[0].module("kernel")
 
     def load(self, tasks: Sequence[Task], arrays: Mapping[Buffer, Array]) -> Segment:
         engine.library()  # kernels link against it
@@ -78,12 +72,13 @@ def _form(task: Scatter) -> tuple[DType, int, int, int, bool]:
     return task.table.dtype, height, task.table.size // height, task.rows.size, task.add
 
 
-def _printed(task: Launch | Scatter, processor: Processor) -> _Printed:
+def _printed(task: Launch | Scatter, processor: Processor) -> tuple[FunctionText, int, float]:
+    """The function of a task, its number of tiles, and its estimated cost."""
     if isinstance(task, Scatter):
-        return _Printed(print_scatter(*_form(task)), 1, 0)
+        return print_scatter(*_form(task)), 1, 0
     kernel = task.kernel
     tiling = choose_tiling(kernel, processor)
-    return _Printed(print_kernel(kernel, tiling), tiling.steps(kernel.outer), cost(kernel, tiling))
+    return print_kernel(kernel, tiling), tiling.steps(kernel.outer), cost(kernel, tiling)
 
 
 def _compiled(task: Launch | Scatter, processor: Processor) -> _Compiled:

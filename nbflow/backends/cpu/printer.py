@@ -50,7 +50,7 @@ class _Printer:
         corner = self._corner(number)
         tiling = self.tiling
         points = [
-            self._shifted(self._shifted(corner, tiling.unrolled, row), tiling.axis, offset)
+            corner.shifted(tiling.unrolled, row).shifted(tiling.axis, offset)
             for row in range(tiling.rows)
             for offset in self._vector_offsets()
         ]
@@ -91,10 +91,6 @@ class _Printer:
     def _vector_offsets(self) -> list[int]:
         axis, lanes, vectors = self.tiling[:3]
         return [min(n * lanes, max(0, self.tiling.span(axis) - lanes)) for n in range(vectors)]
-
-    @staticmethod
-    def _shifted(point: Point, axis: Axis, offset: int) -> Point:
-        return point.moved(axis, point.at[axis][0], offset) if offset else point
 
     def _run(self, codes: Sequence[Scalar], point: Point, known: Values) -> None:
         for code in codes:
@@ -213,9 +209,8 @@ class _Printer:
         def moved(point: Point, axis: Axis, by: Reg) -> Point:
             if axis not in point.at:
                 return point
-            return point.moved(
-                axis, text.value(f"add nsw {by}, {(point.at[axis][0] or literal(0)).text}")
-            )
+            start = point.at[axis][0] or literal(0)
+            return point.moved(axis, text.value(f"add nsw {by}, {start.text}"))
 
         def row(at_row: Reg, _: list[Reg]) -> list[Reg]:
             def column(at_column: Reg, _: list[Reg]) -> list[Reg]:

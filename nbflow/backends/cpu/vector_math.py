@@ -142,16 +142,10 @@ def _sine(x: Scalar, shift: float) -> Scalar | None:
     return select(equal(whole.astype(INT32) & 1, 0), near, -near)
 
 
-def maximum(a: Scalar, b: Scalar) -> Scalar:
-    return a | b if a.dtype == BOOL else _unless_nan(a, select(a > b, a, b))
-
-
-def minimum(a: Scalar, b: Scalar) -> Scalar:
-    return a & b if a.dtype == BOOL else _unless_nan(a, select(a < b, a, b))
-
-
-def _unless_nan(a: Scalar, otherwise: Scalar) -> Scalar:
-    return select(isnan(a), a, otherwise) if a.dtype.kind == "f" else otherwise
+def _first_if(wins: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    """`a` if it wins or is NaN, and otherwise `b`."""
+    winner = select(wins, a, b)
+    return select(isnan(a), a, winner) if a.dtype.kind == "f" else winner
 
 
 EXPANSIONS: dict[str, Callable[..., Scalar | None]] = {
@@ -163,7 +157,7 @@ EXPANSIONS: dict[str, Callable[..., Scalar | None]] = {
     "erf": erf,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 0.5),
-    "max": maximum,
-    "min": minimum,
+    "max": lambda a, b: a | b if a.dtype == BOOL else _first_if(a > b, a, b),
+    "min": lambda a, b: a & b if a.dtype == BOOL else _first_if(a < b, a, b),
 }
 """A rule that returns `None` leaves that type to the C library."""
