@@ -132,3 +132,7 @@ class Function(NamedTuple):
 
     parameters: tuple[Value, ...]
     results: tuple[Value, ...]
+
+    def split(self, at: int) -> tuple[Function, Function]:
+        """Two functions of the same parameters: of the first `at` results, and of the rest."""
+        return self._replace(results=self.results[:at]), self._replace(results=self.results[at:])

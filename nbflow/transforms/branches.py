@@ -56,10 +56,7 @@ def _alike(a: Any, b: Any, peers: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _apply(flag: Value, operands: Sequence[Value], both: Function) -> tuple[Tensor, ...]:
     """Build the node. `both` has the results of the true branch, and then of the false one."""
-    half = len(both.results) // 2
-    if_true, if_false = (
-        both._replace(results=r) for r in (both.results[:half], both.results[half:])
-    )
+    if_true, if_false = both.split(len(both.results) // 2)
     return cond_op.outputs(flag, *operands, if_true=if_true, if_false=if_false)
 
 

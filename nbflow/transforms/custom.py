@@ -74,10 +74,8 @@ def _checked(name: str, returned: Any, xs: Sequence[Tensor]) -> list[Tensor]:
         None if g is None or x.dtype.kind != "f" else as_tensor(g, x.dtype)
         for g, x in zip(given, xs, strict=True)
     ]
-    shares, rule = (
-        or_zeros(found, xs),
-        f"The vjp of {name} has to give each gradient its argument's",
-    )
+    shares = or_zeros(found, xs)
+    rule = f"The vjp of {name} has to give each gradient its argument's"
     bodies.require_shapes(f"{rule} shape", xs, shares)
     bodies.require_dtypes(f"{rule} type", xs, shares)
     return shares

@@ -152,13 +152,7 @@ def _reference(
     return [*state, *stacks]
 
 
-def _vjp(
-    gs: Sequence[Tensor | None],
-    outputs: Sequence[Tensor],
-    *inputs: Tensor,
-    needed: Sequence[bool],
-    **attrs: Any,
-) -> list[Tensor | None]:
+def _vjp(gs: Any, outputs: Any, *inputs: Tensor, needed: Sequence[bool], **attrs: Any) -> Any:
     return scan_gradient(Scan.of(inputs, **attrs), outputs, gs, needed, apply)
 
 

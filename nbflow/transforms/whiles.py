@@ -29,12 +29,8 @@ def while_loop(
     loop stops after that many iterations at the latest, and has a gradient.
     """
     bodies.require_functions("while_loop", cond=cond, body=body)
-    whole = hasattr(max_steps, "__index__")
-    if (
-        max_steps is not None
-        and not isinstance(max_steps, dims.Size)
-        and not (whole and max_steps >= 0)
-    ):
+    open_ended = isinstance(max_steps, dims.Size | None)
+    if not (open_ended or (hasattr(max_steps, "__index__") and max_steps >= 0)):
         raise GraphError(f"max_steps is a whole number from 0 up, but {max_steps!r} was given.")
     carry = Carry("while_loop", init)
 
@@ -64,8 +60,8 @@ def _unbounded(
     count = bodies.parameter(start[-1], "iteration")
     results = trace.redrawn([test(state), *advance(state), count + 1], count)
     both, captures = trace.close([*state, count], results)
-    parts = (both._replace(results=part) for part in (both.results[:1], both.results[1:]))
-    return while_op.outputs(*start, *captures, test=next(parts), body=next(parts))[:-1]
+    first, rest = both.split(1)
+    return while_op.outputs(*start, *captures, test=first, body=rest)[:-1]
 
 
 def _infer(*inputs: Value, test: Function, body: Function) -> list[Type]:

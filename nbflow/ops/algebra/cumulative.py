@@ -6,12 +6,14 @@ Compiled, each takes log2(n) element-wise passes, in which every entry meets the
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nbflow.ir import dims
+from nbflow.ir.graph import Rule
 from nbflow.ir.types import INT64, Array
 from nbflow.ops.algebra.reductions import Axes, reduce, reduction
 from nbflow.ops.core.axes import one_axis
@@ -36,15 +38,9 @@ def _doublings(x: Tensor, axis: int) -> Iterator[int]:
     return (1 << level for level in range((x.sizes[axis] - 1).bit_length()))
 
 
-def _expand_cumsum(x: Tensor, *, axis: int) -> Tensor:
+def _running(combine: Rule, neutral: int, x: Tensor, axis: int) -> Tensor:
     for by in _doublings(x, axis):
-        x = x + _delayed(x, axis, by, 0)
-    return x
-
-
-def _expand_cumprod(x: Tensor, *, axis: int) -> Tensor:
-    for by in _doublings(x, axis):
-        x = x * _delayed(x, axis, by, 1)
+        x = combine(x, _delayed(x, axis, by, neutral))
     return x
 
 
@@ -80,14 +76,14 @@ recurrence_op: TensorOp = composite(
 cumsum_op: TensorOp = composite(
     "cumsum",
     reference=lambda x, axis: np.cumsum(x, axis),
-    expand=_expand_cumsum,
+    expand=lambda x, axis: _running(operator.add, 0, x, axis),
     vjp=lambda g, y, x, axis: flip(cumsum_op(flip(g, axis), axis=axis), axis),
 )
 
 cumprod_op = composite(
     "cumprod",
     reference=lambda x, axis: np.cumprod(x, axis),
-    expand=_expand_cumprod,
+    expand=lambda x, axis: _running(operator.mul, 1, x, axis),
     vjp=lambda g, y, x, axis: _delayed(y, axis, 1, 1) * _carried_back(x, g, axis),
 )
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbflow.ir import dims
-from nbflow.ir.graph import Kind, Rule, Value
+from nbflow.ir.graph import Kind, Value
 from nbflow.ir.messages import name_of, shape_error
 from nbflow.ir.types import Array, Type
 from nbflow.ops.core.promotion import broadcast_shape, promote
@@ -60,12 +60,8 @@ def _vjp(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *, subscripts: Subscripts) 
     return contract(f"{of_y},{of_b}->{of_a}", g, b), contract(f"{of_a},{of_y}->{of_b}", a, g)
 
 
-def _contraction(name: str, infer: Rule) -> TensorOp:
-    return TensorOp(name, Kind.CONTRACTION, infer, _reference, _vjp)
-
-
-contract_op = _contraction("contract", _infer_contract)
-matmul_op = _contraction("matmul", _infer_matmul)
+contract_op = TensorOp("contract", Kind.CONTRACTION, _infer_contract, _reference, _vjp)
+matmul_op = TensorOp("matmul", Kind.CONTRACTION, _infer_matmul, _reference, _vjp)
 
 
 def contract(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
