@@ -39,39 +39,39 @@ def checked_inputs(
     return FitInputs(data, whole, validation, callbacks)
 
 
-def refuse_one_shots(inputs: FitInputs, epochs: int | None) -> None:
-    """Refuse generators that the second epoch would find empty."""
+def new_plan(
+    inputs: FitInputs, epochs: Any, steps: Any, size: int | None, shuffle: bool, seed: int
+) -> FitPlan:
+    """The plan of a new fit. It refuses generators that the second epoch would find empty."""
+    epochs, steps = whole_number("epochs", epochs, 0), whole_number("steps", steps, 0)
     for part in (inputs.data, inputs.validation):
         if isinstance(part, Batches) and part.once and epochs is not None and epochs > 1:
             raise exhausted()
+    epochs = 1 if epochs is None and steps is None else epochs
+    given = [name for name in ("data", "feeds", "validation") if getattr(inputs, name)]
+    return FitPlan(epochs, steps, size, shuffle, seed, _rows_of(inputs), given)
 
 
-def given(inputs: FitInputs) -> list[str]:
-    """Which of "data", "feeds" and "validation" there are."""
-    return [name for name in ("data", "feeds", "validation") if getattr(inputs, name)]
-
-
-def rows_of(inputs: FitInputs) -> int | None:
-    """How many rows the arrays of the training data have."""
+def _rows_of(inputs: FitInputs) -> int | None:
     return inputs.data.rows if isinstance(inputs.data, Table) else None
 
 
 def check_resumable(plan: FitPlan, inputs: FitInputs) -> None:
     """Refuse to go on with anything that would not give the unbroken run."""
-    if absent := [name for name in plan.given if name not in given(inputs)]:
+    if absent := [name for name in plan.given if not getattr(inputs, name)]:
         raise FeedError(
             f"A checkpoint does not hold the {' or the '.join(absent)} of its fit. Pass what fit "
             f"was given: resume({', '.join(f'{name}=...' for name in absent)})."
         )
-    if rows_of(inputs) != plan.rows:
-        before, now = (f"{n} rows" if n else "no arrays" for n in (plan.rows, rows_of(inputs)))
+    if _rows_of(inputs) != plan.rows:
+        before, now = (f"{n} rows" if n else "no arrays" for n in (plan.rows, _rows_of(inputs)))
         raise FeedError(
             f"The interrupted fit had {before}, but this data has {now}. Pass the same data, or "
             "call fit to go on with other data."
         )
 
 
-def with_settings(plan: FitPlan, settings: dict[str, Any]) -> FitPlan:
+def with_totals(plan: FitPlan, settings: dict[str, Any]) -> FitPlan:
     """A copy of `plan` with the totals that `resume` was given. The rest may only be repeated."""
     totals: dict[str, Any] = {}
     for name, value in settings.items():

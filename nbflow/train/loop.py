@@ -18,12 +18,13 @@ from nbflow.ir.errors import NbflowError, NonFiniteError, OutOfMemoryError
 from nbflow.support.interrupts import uninterrupted
 from nbflow.train.control.controls import Controls
 from nbflow.train.control.signals import PatientInterrupt
-from nbflow.train.data.sources import Batch
+from nbflow.train.data.sources import Batch, OnDevice
 from nbflow.train.fit_plan import Position
-from nbflow.train.monitoring.events import Status
+from nbflow.train.monitoring.events import Status, chosen_watcher
 from nbflow.train.monitoring.postmortem import Postmortem
 from nbflow.train.monitoring.reporter import Reporter
 from nbflow.train.monitoring.statistics import next_due
+from nbflow.train.monitoring.text_bar import TextBar
 from nbflow.train.step_cache import FitInputs, StepCache
 
 _BLOCK_SECONDS = 0.05
@@ -34,20 +35,16 @@ _BURSTS = 16
 
 
 class Loop:
-    """Takes the steps that `position` still lacks. `trainer` is only handed to the callbacks."""
+    """Takes the steps that a fit still lacks. `trainer` is for the callbacks and the display."""
 
     def __init__(
-        self,
-        cache: StepCache,
-        position: Position,
-        inputs: FitInputs,
-        controls: Controls,
-        reporter: Reporter,
-        trainer: Any,
+        self, cache: StepCache, at: Position, inputs: FitInputs, controls: Controls, trainer: Any
     ) -> None:
-        self._cache, self._position, self._inputs = cache, position, inputs
-        self._controls, self._reporter, self._trainer = controls, reporter, trainer
-        self._history, self._session = position.history, cache.session
+        self._cache, self._position, self._inputs = cache, at, inputs
+        self._controls, self._trainer = controls, trainer
+        watcher = chosen_watcher(trainer.quiet) or TextBar
+        self.reporter = Reporter(watcher(trainer), at, controls.background)
+        self._history, self._session = at.history, cache.session
         self._on_step = self._hooks("on_step")
         self._block, self._block_began = 1, 0.0
 
@@ -67,7 +64,7 @@ class Loop:
         finally:
             try:
                 self._cache.close(keep=status != "failed")
-                self._reporter.end(status, failure)
+                self.reporter.end(status, failure)
             finally:
                 self._controls.finish(status, failure, self._set_rate)
 
@@ -76,7 +73,7 @@ class Loop:
             try:
                 return self._train(copy=True)
             except OutOfMemoryError:
-                if not self._cache.has_copies:
+                if not any(isinstance(source, OnDevice) for source in self._cache.sources.values()):
                     raise
                 self._cache.close(keep=False)
             return self._train(copy=False)  # the step may fit once the data is off the device
@@ -94,7 +91,7 @@ class Loop:
         position, inputs = self._position, self._inputs
         self._training = self._cache.open(inputs, position.plan.batch_size, copy)
         self._source = self._cache.sources["data"]
-        self._reporter.pass_length = self._source.length
+        self.reporter.pass_length = self._source.length
         watched = inputs.validation is not None or self._hooks("on_epoch")
         regular, single = position.plan.rows or inputs.data is None, self._source.length == 1
         position.runs_on = bool(regular and not watched and (single or not self._on_step))
@@ -191,14 +188,14 @@ class Loop:
         # A frame that is drawn while a GPU works is free, and lacks only a block of quick steps.
         draw_first = self._block >= _BURSTS and self._session.backend == "gpu"
         if draw_first:
-            self._reporter.tick()
+            self.reporter.tick()
         self._collect()
         took = time.perf_counter() - self._block_began
         if full or took > _BLOCK_SECONDS:
             fitting = int(self._block * _BLOCK_SECONDS / max(took, 1e-9))
             self._block = max(1, min(fitting, 4 * self._block, self._cache.log.ring))
         if not draw_first:
-            self._reporter.tick()
+            self.reporter.tick()
         self._block_began = time.perf_counter()
 
     def _end_epoch(self, whole: bool) -> None:
@@ -209,7 +206,7 @@ class Loop:
             scores = cache.scores(values, self._inputs.validation)
         with self._session.lock, uninterrupted():
             if whole:
-                self._reporter.pass_length = self._position.step - self._position.pass_start
+                self.reporter.pass_length = self._position.step - self._position.pass_start
             self._position.end_epoch(scores, whole)
 
     def _tell_of_epoch(self) -> None:
@@ -223,7 +220,7 @@ class Loop:
         """Act on what has been asked for since the last step."""
         if self._interrupt.arrived:
             raise KeyboardInterrupt
-        return self._controls.obey(self._reporter.paused, self._set_rate)
+        return self._controls.obey(self.reporter.paused, self._set_rate)
 
     def _set_rate(self, rate: float) -> None:
         self._session.assign(self._cache.objective.optimizer.lr, rate)

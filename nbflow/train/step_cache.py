@@ -68,11 +68,6 @@ class StepCache:
         for source in self.sources.values():
             source.close(keep)
 
-    @property
-    def has_copies(self) -> bool:
-        """Whether some of the data has been copied to the device."""
-        return any(isinstance(source, OnDevice) for source in self.sources.values())
-
     def infer(self, fetches: Sequence[Tensor], source: Source, step: int) -> list[Array]:
         """The values of `fetches` over all of `source`."""
         inference = self._kept(tuple(fetches), source, lambda s: Inference(fetches, s))
@@ -98,12 +93,11 @@ class StepCache:
     def _training(self, source: Source) -> Training:
         objective = self.objective
         if self.devices:
-            batched = list(source.table.columns) if source.table else objective.inputs(source.whole)
+            batched = source.batched or objective.inputs(source.whole)
             objective = spread(objective, batched, source.whole, self.devices)
         return Training(objective, self.log, source)
 
     def _kept(self, purpose: Hashable, source: Source, build: Callable[[Source], _T]) -> _T:
-        columns = tuple(source.table.columns) if source.table else ()
-        key = purpose, source.layout, columns, tuple(source.whole)
+        key = purpose, source.layout, tuple(source.batched), tuple(source.whole)
         with origin.inheriting(self._origin):
             return recall(self._built, key, lambda: build(source), _MOST_KEPT)

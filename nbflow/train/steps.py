@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from nbflow.ops.core import modes
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.step import Step
 from nbflow.train.data.forms import Columns
-from nbflow.train.data.sources import Batch, Source
+from nbflow.train.data.sources import Source
 from nbflow.train.monitoring.history import weighted_mean
 from nbflow.train.monitoring.probe import Probe
 from nbflow.train.monitoring.statistics import Statistics
@@ -69,16 +68,12 @@ class Inference:
         """The fetches for all the data. Random draws depend on `step` and on nothing else."""
         source.session.assign(self._clock, _EVALUATION_TICKS + step)
         with closing(source.batches(None, 0)) as batches:
-            sizes, fed, results = zip(*self._each(batches, source), strict=True)
+            runs = [(b.size, self._step(b.feeds)) for b in batches for _ in range(int(b.steps))]
+        sizes, results = zip(*runs, strict=True)
         return [
-            _joined(fetch, parts, list(sizes), fed[0])
+            _joined(fetch, parts, list(sizes), source.batched)
             for fetch, parts in zip(self._fetches, zip(*results, strict=True), strict=True)
         ]
-
-    def _each(self, batches: Iterator[Batch], source: Source) -> Iterator[tuple[Any, ...]]:
-        for size, feeds, steps in batches:
-            for _ in range(int(steps)):
-                yield size, list(source.table.columns if source.table else ()), self._step(feeds)
 
 
 def _joined(fetch: Tensor, parts: Sequence[Array], sizes: list[int], fed: list[Tensor]) -> Array:
@@ -110,7 +105,7 @@ def _compile(
 
 def _bound(values: Sequence[Value], source: Source, rule: RewriteRule) -> list[Value]:
     """`values`, reading from `source`. Whatever is fed keeps its identity, so it still can be."""
-    fed: list[Value] = [*source.whole, *(source.table.columns if source.table else ())]
+    fed: list[Value] = [*source.whole, *source.batched]
     return rewrite(values, rule, {x: x for x in fed} | source.replacements)
 
 

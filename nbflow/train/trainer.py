@@ -15,15 +15,12 @@ from nbflow.optim.settings import setting
 from nbflow.runtime.session import Session, default_session
 from nbflow.support import trees
 from nbflow.support.interrupts import uninterrupted
-from nbflow.train import arguments
+from nbflow.train.arguments import check_resumable, checked_inputs, new_plan, with_totals
 from nbflow.train.control.controls import Controls
 from nbflow.train.control.signals import PatientInterrupt
-from nbflow.train.fit_plan import FitPlan, Position, whole_number
+from nbflow.train.fit_plan import Position, whole_number
 from nbflow.train.loop import Loop
-from nbflow.train.monitoring.events import chosen_watcher
 from nbflow.train.monitoring.history import History
-from nbflow.train.monitoring.reporter import Reporter
-from nbflow.train.monitoring.text_bar import TextBar
 from nbflow.train.objective import Objective, checked_metrics
 from nbflow.train.parallel import checked_devices
 from nbflow.train.saving import read_position, write_position
@@ -108,16 +105,10 @@ class Trainer:
         """
         with PatientInterrupt() as interrupt:
             self._require_idle("fit")
-            epochs, steps = whole_number("epochs", epochs, 0), whole_number("steps", steps, 0)
             size = whole_number("batch_size", batch_size, 1)
-            inputs = arguments.checked_inputs(
-                self._objective, data, feeds, validation, callbacks, size
-            )
-            arguments.refuse_one_shots(inputs, epochs)
+            inputs = checked_inputs(self._objective, data, feeds, validation, callbacks, size)
+            plan = new_plan(inputs, epochs, steps, size, bool(shuffle), self.seed)
             self.collect()
-            epochs = 1 if epochs is None and steps is None else epochs
-            rows, given = arguments.rows_of(inputs), arguments.given(inputs)
-            plan = FitPlan(epochs, steps, size, bool(shuffle), self.seed, rows, given)
             position = Position.at_start(plan, self.history, self.position)
             return self._run(position, inputs, background, interrupt)
 
@@ -144,22 +135,20 @@ class Trainer:
                 raise GraphError("This trainer has no fit to resume. Call fit, or nf.load first.")
             parts = zip((data, feeds, validation, callbacks), self._inputs, strict=True)
             given = FitInputs._make(old if new is None else new for new, old in parts)
-            inputs = arguments.checked_inputs(
-                self._objective, *given, self.position.plan.batch_size
-            )
+            inputs = checked_inputs(self._objective, *given, self.position.plan.batch_size)
             if not self.position.ended:  # a second interrupt may have left epochs unrecorded
                 self.collect()
-            plan = arguments.with_settings(self.position.plan, settings)
+            plan = with_totals(self.position.plan, settings)
             position = dataclasses.replace(self.position, plan=plan, ended=False)
             if self.position.ended and position.is_complete:
                 return self.history
-            arguments.check_resumable(plan, inputs)
+            check_resumable(plan, inputs)
             return self._run(position, inputs, background, interrupt, resumed=True)
 
     def set_learning_rate(self, rate: float) -> None:
         """Change `optimizer.lr` from the next step on, without waiting for the present one."""
         rate = setting("lr", rate)
-        if not self._controls.set_learning_rate(rate):
+        if not self._controls.ask(learning_rate=rate):
             self.session.assign(self.optimizer.lr, rate)
 
     def pause(self, wait: bool = True) -> None:
@@ -244,9 +233,8 @@ class Trainer:
             self.position, self._inputs = position, inputs
             self.best_weights = self.best_weights if resumed else {}
         controls = Controls(background)
-        reporter = Reporter((chosen_watcher(self.quiet) or TextBar)(self), position, background)
-        loop = Loop(self._cache, position, inputs, controls, reporter, self)
-        reporter.start(resumed)
+        loop = Loop(self._cache, position, inputs, controls, self)
+        loop.reporter.start(resumed)
         self._controls = controls
         controls.run(lambda: loop.run(PatientInterrupt() if background else interrupt))
         return self.history
@@ -258,5 +246,5 @@ class Trainer:
         size = whole_number("batch_size", size, 1)
         size = size or (self.position.plan.batch_size if self.position else _INFERENCE_BATCH)
         feeds = self._inputs.feeds if feeds is None else feeds
-        inputs = arguments.checked_inputs(self._objective, data, feeds, None, (), size)
+        inputs = checked_inputs(self._objective, data, feeds, None, (), size)
         return self._cache.infer_once(tensors, inputs, size, self.step), inputs

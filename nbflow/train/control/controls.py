@@ -51,23 +51,19 @@ class Controls:
         """Ask a background fit to hold."""
         if self.active and not self.background:
             raise GraphError("Only a fit with background=True can be paused. Use stop().")
-        if self._ask(_pausing=True) and wait:
+        if self.ask(_pausing=True) and wait:
             self._wait_for(lambda: self.status == "paused")
 
     def unpause(self) -> bool:
         """Let a background fit go on. False means that there is none."""
         if self.background and self._stopping:
             self._wait_for(lambda: False)
-        return self.background and self._ask(_pausing=False)
+        return self.background and self.ask(_pausing=False)
 
     def stop(self, wait: bool = True) -> None:
         """Ask the fit to end."""
-        if self._ask(_stopping=True) and wait:
+        if self.ask(_stopping=True) and wait:
             self._wait_for(lambda: False)
-
-    def set_learning_rate(self, rate: float) -> bool:
-        """Ask for another rate. False means that no fit is there to set it."""
-        return self._ask(learning_rate=rate)
 
     def wait(self, timeout: float | None) -> None:
         """Block until a background fit is over, and raise its error if it failed."""
@@ -109,7 +105,8 @@ class Controls:
             self.pending = self._pausing or self._stopping or self.learning_rate is not None
             self._changed.notify_all()
 
-    def _ask(self, **fields: object) -> bool:
+    def ask(self, **fields: object) -> bool:
+        """Leave a request. False means that no fit is there to act on it."""
         with self._changed:
             if self.active:
                 self._change(**fields)

@@ -108,7 +108,8 @@ def as_data(data: Any, inputs: Sequence[Tensor]) -> Table | Batches:
     if isinstance(data, Mapping):
         return Table(data)
     first = data[0] if isinstance(data, tuple | list) and data else data
-    if hasattr(first, "shape") or isinstance(data, str) or not _can_iterate(data):
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if hasattr(first, "shape") or isinstance(data, str) or not iterable:
         raise FeedError(
             f"Data is a dict such as {{x: inputs, y: targets}} with placeholders as keys, or an "
             f"iterable of such batches, but this is a {type(data).__name__}."
@@ -141,10 +142,6 @@ def place_in_rows(row: int, rest: Array) -> str:
     if len(rest) == 1:
         return f"row {row}, column {rest[0]}"
     return f"row {row}" + (f", at {rest.tolist()}" if len(rest) else "")
-
-
-def _can_iterate(data: Any) -> bool:
-    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
 def _common_length(columns: Columns) -> int:

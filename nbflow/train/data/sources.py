@@ -52,6 +52,11 @@ class Source:
         self.updates: dict[Variable, Tensor] = {}
         self._batch: Batch | None = None
 
+    @property
+    def batched(self) -> list[Tensor]:
+        """The tensors that are fed rows. An iterable's are known from its first batch on."""
+        return list(self.table.columns) if self.table else []
+
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
         """A pass through the rows in `order`, or as they are, from the batch numbered `first`."""
         if self._batch is None:

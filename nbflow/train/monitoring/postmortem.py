@@ -101,8 +101,10 @@ class Postmortem:
         blames: dict[Value, _Blame] = {}
         for node in nodes:
             inputs = [known[x] for x in node.inputs]
-            given = node.outputs[0] in known
-            arrays = [known[node.outputs[0]]] if given else self._outputs(node, inputs)
+            if node.outputs[0] in known:
+                arrays = [known[node.outputs[0]]]
+            else:
+                arrays = inputs if node.op.kind is Kind.CHECK else evaluate(node, inputs)
             for value, array in zip(node.outputs, arrays, strict=True):
                 known[value] = array
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -112,10 +114,6 @@ class Postmortem:
                 if not readers[x]:
                     known.pop(x, None)
         return blames
-
-    @staticmethod
-    def _outputs(node: Node, inputs: list[Array]) -> list[Array]:
-        return inputs if node.op.kind is Kind.CHECK else evaluate(node, inputs)
 
     def _in_data(self, blame: _Blame, rows: Array | slice) -> str:
         """Where in the user's data a blame lies, if it does."""
