@@ -39,7 +39,7 @@ class Saved(NamedTuple):
 
     def under(self, prefix: str) -> dict[str, Array]:
         """The arrays whose names start with `prefix`, by the rest of their names."""
-        return _under(prefix, self.arrays)
+        return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
 
 
 @runtime_checkable
@@ -90,7 +90,8 @@ def load(path: str | os.PathLike[str], target: Any, session: Session | None = No
         contents.verify()
         values = {variable: arrays[key] for key, variable in variables.items()}
         if resumable:
-            target.restore(Saved(values, _under(_TRAINER, arrays), contents.notes))
+            whole = Saved(values, arrays, contents.notes)
+            target.restore(whole._replace(arrays=whole.under(_TRAINER)))
         else:
             session.write(values)
 
@@ -151,7 +152,3 @@ def _refusal(
         + "".join(f"  {problem}\n" for problem in shown)
         + "Build the model and the optimiser as they were, or load a part with a dict of variables."
     )
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}

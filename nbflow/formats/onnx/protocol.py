@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 from onnx import TensorProto, helper
 
 from nbflow.ir.errors import FormatError
 from nbflow.ir.types import DTYPES, DType
+
+T = TypeVar("T")
 
 ELEMENT_TYPES: dict[DType, int] = {d: helper.np_dtype_to_tensor_dtype(d) for d in DTYPES}
 _DTYPES = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
@@ -26,3 +31,12 @@ def dtype_of(element_type: int) -> DType:
             f"nbflow has {', '.join(map(str, DTYPES))}"
         )
     return _DTYPES[element_type]
+
+
+def chosen(what: str, name: str, choices: Mapping[str, T]) -> T:
+    """What `choices` has under `name`. Later opsets add names, so another one is unsupported."""
+    if name not in choices:
+        raise UnsupportedError(
+            f"the {what} {name!r} is unsupported; nbflow has {', '.join(choices)}"
+        )
+    return choices[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -24,10 +25,6 @@ def _applied(op_type: str, y: Tensor, *xs: Tensor, **attributes: Any) -> Tensor:
             if broadcast_shape([operand.shape for operand in bare]) == y.shape:
                 operands = bare
     return native(op_type, y.type, *operands, **attributes)
-
-
-def _same(op_type: str) -> Rule:
-    return lambda y, *xs: _applied(op_type, y, *xs)
 
 
 def _remainder(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -92,10 +89,6 @@ def _gelu(y: Tensor, x: Tensor, *, approximate: bool) -> Tensor:
     return 0.5 * x * (1 + (ops.tanh(bent) if approximate else ops.erf(x * 0.5**0.5)))
 
 
-def _invert(y: Tensor, x: Tensor) -> Tensor:
-    return _applied("Not" if x.dtype == BOOL else "BitwiseNot", y, x)
-
-
 def _bitwise(name: str) -> Rule:
     return lambda y, *xs: _applied(name if y.dtype == BOOL else f"Bitwise{name}", y, *xs)
 
@@ -134,7 +127,7 @@ _SAME_MEANING = {
 }
 
 RULES: dict[str, Rule] = {
-    **{name: _same(op_type) for name, op_type in _SAME_MEANING.items()},
+    **{name: functools.partial(_applied, op_type) for name, op_type in _SAME_MEANING.items()},
     "arctan2": _arctan2,
     "bipolar_sigmoid": lambda y, x, scale: scale / 2 * ops.tanh(x / 2),
     "bitwise_and": _bitwise("And"),
@@ -148,7 +141,7 @@ RULES: dict[str, Rule] = {
     "expm1": _expm1,
     "floor_divide": _floor_divide,
     "gelu": _gelu,
-    "invert": _invert,
+    "invert": _bitwise("Not"),
     "isfinite": lambda y, x: ~(ops.isnan(x) | ops.isinf(x)),
     "isinf": lambda y, x: ops.equal(abs(x), math.inf),
     "isnan": lambda y, x: ops.not_equal(x, x),

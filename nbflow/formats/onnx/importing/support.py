@@ -47,9 +47,12 @@ def schema_of(node: onnx.NodeProto, opsets: Opsets) -> Schema | None:
 
 
 def definition(
-    node: onnx.NodeProto, schema: Schema, inputs: Sequence[Value | None]
+    node: onnx.NodeProto, opsets: Opsets, inputs: Sequence[Value | None]
 ) -> onnx.FunctionProto:
     """An op in terms of other ops, as the onnx library writes it for this node and these types."""
+    schema = schema_of(node, opsets)
+    if schema is None or not is_function(schema):
+        raise UnsupportedError(f"it is made with the unsupported op {node.op_type}")
     if schema.has_context_dependent_function:
         types = [_type_proto(x).SerializeToString() for x in inputs]
         version = max(schema.context_dependent_function_opset_versions)

@@ -111,7 +111,8 @@ class Walk:
         if function is None and support.has_converter(node):
             results = self._convert(node, inputs, values)
         else:
-            results = self._call(function or self._definition(node, inputs), node, inputs)
+            function = function or support.definition(node, self.opsets, inputs)
+            results = self._call(function, node, inputs)
         for position, name in enumerate(node.output):
             if name and position >= len(results):
                 raise UnsupportedError(f"its output {position}, {name!r}, is unsupported")
@@ -155,14 +156,6 @@ class Walk:
             case AttributeProto.STRINGS:
                 return [text.decode() for text in value]
         return value
-
-    def _definition(
-        self, node: onnx.NodeProto, inputs: Sequence[Tensor | None]
-    ) -> onnx.FunctionProto:
-        schema = support.schema_of(node, self.opsets)
-        if schema is None or not support.is_function(schema):
-            raise UnsupportedError(f"it is made with the unsupported op {node.op_type}")
-        return support.definition(node, schema, inputs)
 
     def _call(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Tensor | None]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbflow import ops
-from nbflow.formats.onnx.importing.converters.choices import chosen
-from nbflow.formats.onnx.protocol import dtype_of
+from nbflow.formats.onnx.protocol import chosen, dtype_of
 from nbflow.ir.graph import Rule
 from nbflow.ops.core.sources import uniform_value
 from nbflow.ops.core.tensor import Tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nbflow import ops
-from nbflow.formats.onnx.importing.converters.choices import chosen
+from nbflow.formats.onnx.protocol import chosen
 from nbflow.ir import dims
 from nbflow.ir.graph import Rule
 from nbflow.ops.core.axes import one_axis

@@ -26,9 +26,8 @@ def _gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:
-    y = _scaled(
-        (ops.swapaxes(a, -1, -2) if trans_a and a.ndim > 1 else a) @ (b.T if trans_b else b), alpha
-    )
+    left = ops.swapaxes(a, -1, -2) if trans_a and a.ndim > 1 else a
+    y = _scaled(left @ (b.T if trans_b else b), alpha)
     return ops.cast(y if c is None or not beta else y + _scaled(c, beta), a.dtype)
 
 

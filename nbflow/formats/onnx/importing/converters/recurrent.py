@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbflow import ops
 from nbflow.formats.onnx.importing.converters import elementwise
-from nbflow.formats.onnx.importing.converters.choices import chosen
+from nbflow.formats.onnx.protocol import chosen
 from nbflow.ir.graph import Rule
 from nbflow.ops.core.sources import iota_op
 from nbflow.ops.core.tensor import Tensor

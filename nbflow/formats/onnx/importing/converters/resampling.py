@@ -7,9 +7,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from nbflow import ops
-from nbflow.formats.onnx.importing.converters.choices import chosen
 from nbflow.formats.onnx.importing.static import listed
-from nbflow.formats.onnx.protocol import UnsupportedError
+from nbflow.formats.onnx.protocol import UnsupportedError, chosen
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Rule
 from nbflow.ir.types import FLOAT64, INT64

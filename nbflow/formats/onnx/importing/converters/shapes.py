@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nbflow import ops
-from nbflow.formats.onnx.importing.converters.choices import chosen
 from nbflow.formats.onnx.importing.static import listed
+from nbflow.formats.onnx.protocol import chosen
 from nbflow.ir import dims
 from nbflow.ir.dims import Dim
 from nbflow.ir.errors import FormatError

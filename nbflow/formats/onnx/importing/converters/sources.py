@@ -49,12 +49,9 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     else:
         steps = -((start - limit) // delta)
     size = single(steps, "length")
-    positions = iota_op(size=max(size, 0) if isinstance(size, int) else _not_negative(size))
+    never_negative = isinstance(size, dims.Size) and min(size.terms.values()) > 0
+    positions = iota_op(size=size if never_negative else dims.larger(size, 0))
     return ops.reshape(start, ()) + ops.cast(positions, start.dtype) * ops.reshape(delta, ())
-
-
-def _not_negative(size: dims.Size) -> dims.Dim:
-    return size if min(size.terms.values()) > 0 else dims.larger(size, 0)
 
 
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbflow import ops
-from nbflow.formats.onnx.importing.converters.choices import chosen
 from nbflow.formats.onnx.importing.converters.indexing import positions
 from nbflow.formats.onnx.importing.converters.layers import per_channel
-from nbflow.formats.onnx.protocol import UnsupportedError
+from nbflow.formats.onnx.protocol import UnsupportedError, chosen
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Rule
 from nbflow.ops.core.tensor import Tensor
