@@ -56,8 +56,8 @@ def weights(init: Initialiser, shape: Sizes, fan_in: int, fan_out: int, name: st
     return ops.variable(value, default_float(), name)
 
 
-def zero_bias(size: int) -> Variable:
-    return ops.variable(np.zeros(size), name="bias")
+def zero_bias(size: int, name: str = "bias") -> Variable:
+    return ops.variable(np.zeros(size), name=name)
 
 
 def require_sizes(layer: object, **sizes: Any) -> None:

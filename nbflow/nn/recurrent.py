@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import numpy as np
-
 from nbflow import ops
 from nbflow.ir.messages import shape_error
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
@@ -17,6 +15,7 @@ from nbflow.transforms import scan
 
 class _Recurrent(Module):
     _gates: ClassVar[int]
+    _has_recurrent_bias: ClassVar[bool] = False
 
     def __init__(
         self, inputs: int, hidden: int, *, reverse: bool = False, init: Initialiser = glorot_uniform
@@ -26,6 +25,8 @@ class _Recurrent(Module):
         self.weight = weights(init, (inputs, width), inputs, hidden, "weight")
         self.recurrent = weights(init, (hidden, width), hidden, hidden, "recurrent")
         self.bias = zero_bias(width)
+        if self._has_recurrent_bias:
+            self.recurrent_bias = zero_bias(width, "recurrent_bias")
         self.reverse = reverse
 
     def __call__(self, x: Any, state: Any = None, *, return_state: bool = False) -> Any:
@@ -68,13 +69,7 @@ class LSTM(_Recurrent):
 class GRU(_Recurrent):
     """A gated recurrent unit. Its state is `h`, of shape (batch, hidden)."""
 
-    _gates = 3
-
-    def __init__(
-        self, inputs: int, hidden: int, *, reverse: bool = False, init: Initialiser = glorot_uniform
-    ) -> None:
-        super().__init__(inputs, hidden, reverse=reverse, init=init)
-        self.recurrent_bias = ops.variable(np.zeros(3 * hidden), name="recurrent_bias")
+    _gates, _has_recurrent_bias = 3, True
 
     def _step(self, state: Any, projected: Tensor) -> tuple[Any, Tensor]:
         x_reset, x_keep, x_new = ops.split(projected, 3, axis=1)

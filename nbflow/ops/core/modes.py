@@ -5,31 +5,24 @@ from __future__ import annotations
 import numpy as np
 
 from nbflow.ir.errors import NonFiniteError
-from nbflow.ir.graph import Kind, Node, Value
+from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.types import INT64, Type
 from nbflow.ops.core.promotion import common_shape
-from nbflow.ops.core.record import TensorOp, like_first
+from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import zeros_like
-from nbflow.ops.families import check
-
-
-def _infer_if_training(training: Value, otherwise: Value) -> Type:
-    return Type(common_shape("if_training", (training, otherwise)), training.dtype)
-
+from nbflow.ops.families import check, composite
 
 if_training: TensorOp = TensorOp(
     "if_training",
     Kind.COMPOSITE,
-    infer=_infer_if_training,
+    infer=lambda a, b: Type(common_shape("if_training", (a, b)), a.dtype),
     vjp=lambda g, y, a, b: (if_training(g, zeros_like(g)), if_training(zeros_like(g), g)),
 )
 """The first operand in a step with `training=True`, else the second. The other is never run."""
 
-track = TensorOp(
+track = composite(
     "track",
-    Kind.COMPOSITE,
-    infer=like_first,
     reference=lambda x, average, sample, rate: x,
     expand=lambda x, average, sample, rate: x,
     vjp=lambda g, y, x, average, sample, rate: (g, None, None),

@@ -18,16 +18,13 @@ _Binary = Callable[["Tensor", Any], "Tensor"]
 
 
 def _operator(name: str) -> tuple[_Binary, _Binary]:
-    """An operator and its reflection. The op is looked up late, because ops are made of tensors."""
-
-    def forward(a: Tensor, b: Any) -> Tensor:
-        result: Tensor = getattr(ops, name)(a, b)
-        return result
-
-    return forward, lambda a, b: forward(b, a)
+    """An operator and its reflection."""
+    return _method(name), lambda a, b: getattr(ops, name)(b, a)
 
 
 def _method(name: str) -> Callable[..., Tensor]:
+    """The op is looked up late, because ops are made of tensors."""
+
     def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
         result: Tensor = getattr(ops, name)(self, *args, **options)
         return result

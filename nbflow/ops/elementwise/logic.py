@@ -17,34 +17,31 @@ from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.families import Elementwise, elementwise
 
 
-def _test(name: str, doc: str, rule: Rule, takes: Domain = "any") -> Elementwise:
-    return elementwise(name, doc, reference=getattr(np, name), scalar=rule, takes=takes, gives=BOOL)
+def _logic(name: str, doc: str, rule: Rule, takes: Domain = "any") -> Elementwise:
+    numpy, gives = getattr(np, name), None if takes == "bits" else BOOL
+    return elementwise(name, doc, reference=numpy, scalar=rule, takes=takes, gives=gives)
 
 
-def _bitwise(name: str, doc: str, rule: Rule) -> Elementwise:
-    return elementwise(name, doc, reference=getattr(np, name), scalar=rule, takes="bits")
+equal = _logic("equal", "Where a equals b.", lambda a, b: scalar.equal(a, b))
+not_equal = _logic("not_equal", "Where a differs from b.", lambda a, b: ~scalar.equal(a, b))
+less = _logic("less", "a < b.", lambda a, b: a < b)
+less_equal = _logic("less_equal", "a <= b.", lambda a, b: a <= b)
+greater = _logic("greater", "a > b.", lambda a, b: a > b)
+greater_equal = _logic("greater_equal", "a >= b.", lambda a, b: a >= b)
 
+isnan = _logic("isnan", "Where x is NaN.", lambda x: scalar.isnan(x), "float")
+isinf = _logic("isinf", "Where x is infinite.", lambda x: scalar.equal(abs(x), np.inf), "float")
+isfinite = _logic("isfinite", "Where x is a finite number.", lambda x: abs(x) < np.inf, "float")
 
-equal = _test("equal", "Where a equals b.", lambda a, b: scalar.equal(a, b))
-not_equal = _test("not_equal", "Where a differs from b.", lambda a, b: ~scalar.equal(a, b))
-less = _test("less", "a < b.", lambda a, b: a < b)
-less_equal = _test("less_equal", "a <= b.", lambda a, b: a <= b)
-greater = _test("greater", "a > b.", lambda a, b: a > b)
-greater_equal = _test("greater_equal", "a >= b.", lambda a, b: a >= b)
+logical_and = _logic("logical_and", "Where both are true.", lambda a, b: a & b, "bool")
+logical_or = _logic("logical_or", "Where either is true.", lambda a, b: a | b, "bool")
+logical_xor = _logic("logical_xor", "Where exactly one is true.", lambda a, b: a ^ b, "bool")
+logical_not = _logic("logical_not", "Where x is false.", lambda x: ~x, "bool")
 
-isnan = _test("isnan", "Where x is NaN.", lambda x: scalar.isnan(x), "float")
-isinf = _test("isinf", "Where x is infinite.", lambda x: scalar.equal(abs(x), np.inf), "float")
-isfinite = _test("isfinite", "Where x is a finite number.", lambda x: abs(x) < np.inf, "float")
-
-logical_and = _test("logical_and", "Where both are true.", lambda a, b: a & b, "bool")
-logical_or = _test("logical_or", "Where either is true.", lambda a, b: a | b, "bool")
-logical_xor = _test("logical_xor", "Where exactly one is true.", lambda a, b: a ^ b, "bool")
-logical_not = _test("logical_not", "Where x is false.", lambda x: ~x, "bool")
-
-bitwise_and = _bitwise("bitwise_and", "a & b.", lambda a, b: a & b)
-bitwise_or = _bitwise("bitwise_or", "a | b.", lambda a, b: a | b)
-bitwise_xor = _bitwise("bitwise_xor", "a ^ b.", lambda a, b: a ^ b)
-invert = _bitwise("invert", "~x.", lambda x: ~x)
+bitwise_and = _logic("bitwise_and", "a & b.", lambda a, b: a & b, "bits")
+bitwise_or = _logic("bitwise_or", "a | b.", lambda a, b: a | b, "bits")
+bitwise_xor = _logic("bitwise_xor", "a ^ b.", lambda a, b: a ^ b, "bits")
+invert = _logic("invert", "~x.", lambda x: ~x, "bits")
 
 
 def _simplify_where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:

@@ -86,11 +86,6 @@ masked_softmax_op = composite(
 """A softmax that gives zeros for a row of nothing but -inf."""
 
 
-def _logsumexp(x: Array, *, axes: tuple[int, ...]) -> Any:
-    shift = _shift_of_array(x, axes)
-    return np.log(np.exp(x - shift).sum(axes)) + shift.squeeze(axes)
-
-
 def _expand_logsumexp(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     shift = _shift(x, axes)
     return squeeze(log(_total(exp(x - shift), axes)) + shift, axes)
@@ -99,7 +94,7 @@ def _expand_logsumexp(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
 logsumexp_op = composite(
     "logsumexp",
     infer=reductions.reduced_type,
-    reference=_logsumexp,
+    reference=lambda x, axes: np.logaddexp.reduce(x.astype(float), axes),
     expand=_expand_logsumexp,
     vjp=lambda g, y, x, axes: reductions.spread(g, x, axes) * masked_softmax_op(x, axes=axes),
 )
