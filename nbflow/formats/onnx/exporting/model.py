@@ -9,7 +9,6 @@ from typing import Any
 
 from onnx import helper
 
-from nbflow import __version__
 from nbflow.formats.files import write_whole
 from nbflow.formats.onnx.exporting.translation import translate
 from nbflow.formats.onnx.exporting.writer import Names, Writer, declared
@@ -22,6 +21,7 @@ from nbflow.nn.module import by_path
 from nbflow.ops.core.sources import placeholder_op
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.session import Session, default_session
+from nbflow.support.version import __version__
 
 OPSET, _IR_VERSION = 20, 10
 MOST_BYTES = 2_000_000_000
