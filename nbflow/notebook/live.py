@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import DisplayHandle, display
 
 from nbflow.sweeps.displays import set_screens
 from nbflow.train.monitoring.events import Progress, set_default_watcher
+from nbflow.train.trainer import Trainer
 from nbflow.viz.plots.frames import Bundle
 from nbflow.viz.plots.live_fit import LiveFit
-
-if TYPE_CHECKING:
-    from nbflow.train.trainer import Trainer
 
 _DECADES = 3
 """How far the slider reaches to either side of the learning rate that a fit starts with."""
@@ -55,11 +53,6 @@ class CellWatcher(LiveFit):
 
     def update(self, progress: Progress) -> None:
         super().update(progress)
-        if self.buttons:
-            self.buttons.follow(progress)
-
-    def end(self, progress: Progress) -> None:
-        super().end(progress)
         if self.buttons:
             self.buttons.follow(progress)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from types import TracebackType
 
 from IPython.core.error import UsageError
@@ -31,7 +32,7 @@ class _Handler:
     ) -> None:
         if isinstance(error, NonFiniteError) and hasattr(error, "step"):
             display(draw(error))
-        entries = _entries(whole)[1:]  # the first is IPython's, which runs the cell
+        entries = list(_entries(whole.tb_next))  # the first is IPython's, which runs the cell
         shown = _shortened(entries, error) if self.short else entries
         in_a_cell = any(_module(entry) == "__main__" for entry in shown)
         shell.showtraceback(
@@ -72,12 +73,10 @@ def _module(entry: TracebackType) -> str:
     return str(entry.tb_frame.f_globals.get("__name__"))
 
 
-def _entries(entry: TracebackType | None) -> list[TracebackType]:
-    found = []
+def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
     while entry is not None:
-        found.append(entry)
+        yield entry
         entry = entry.tb_next
-    return found
 
 
 def _linked(entries: list[TracebackType]) -> TracebackType | None:

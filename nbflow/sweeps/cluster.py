@@ -74,9 +74,7 @@ def local_client(share: Share) -> Iterator[distributed.Client]:
 def _script_hidden() -> Iterator[None]:
     """Hide the user's script, which each new process would import, running its sweep again."""
     main = vars(sys.modules["__main__"])
-    origins: dict[str, object] = {
-        name: main[name] for name in ("__file__", "__spec__") if name in main
-    }
+    origins = {name: main[name] for name in main.keys() & {"__file__", "__spec__"}}
     main.update(dict.fromkeys(origins))
     try:
         yield

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tqdm import tqdm
 
@@ -26,25 +25,13 @@ def set_screens(factory: Callable[[], Screen] | None) -> None:
     _new_screen = factory
 
 
-class Display:
-    """A view of a running sweep. `news` has each trial's latest report."""
-
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        self.trials = trials
-        self.news: dict[Trial, dict[str, Any]] = {}
-
-    def show(self, last: bool = False) -> None:
-        """Draw, if a frame is due or this is the last."""
-        raise NotImplementedError
-
-
 def new_display(trials: Sequence[Trial]) -> Display:
     return _Bar(trials) if _new_screen is None else _Overlay(trials, _new_screen())
 
 
-class _Bar(Display):
+class _Bar:
     def __init__(self, trials: Sequence[Trial]) -> None:
-        super().__init__(trials)
+        self.trials = trials
         interval = 0.1 if sys.stderr.isatty() else 5
         self._bar = tqdm(total=len(trials), unit="trial", mininterval=interval)
 
@@ -55,9 +42,9 @@ class _Bar(Display):
             self._bar.close()
 
 
-class _Overlay(Display):
+class _Overlay:
     def __init__(self, trials: Sequence[Trial], screen: Screen) -> None:
-        super().__init__(trials)
+        self.trials = trials
         self._screen, self._pacer, self._began = screen, Pacer(), time.perf_counter()
 
     def show(self, last: bool = False) -> None:
@@ -66,15 +53,11 @@ class _Overlay(Display):
     def _draw(self) -> None:
         rows, runs, done = [], [], 0.0
         for trial, colour in zip(self.trials, charts.colours(len(self.trials)), strict=True):
-            news = self.news.get(trial, {})
+            news = trial.report
             curves = news.get("curves", {}) if trial.history is None else thin_curves(trial.history)
             share = news.get("done", 0.0) if trial.status != "finished" else 1.0
             done += 1.0 if trial.status == "failed" else share
-            status = (
-                f"running,\N{NO-BREAK SPACE}{share:.0%}"
-                if trial.status == "running"
-                else trial.status
-            )
+            status = trial.status + f",\N{NO-BREAK SPACE}{share:.0%}" * (trial.status == "running")
             latest = {name: values[-1] for name, (_, values) in curves.items() if values}
             rows.append(Row(trial, status, trial.results or latest, colour))
             if curves and trial.status != "failed":  # a divergence would flatten all the others
@@ -84,6 +67,10 @@ class _Overlay(Display):
         drawn = _overlays(runs[-_MOST_CURVES:])
         text = f"<Live sweep of {count} trials>"
         self._screen(frame(text, headline, done / count, drawn, table_html(rows)))
+
+
+Display = _Bar | _Overlay
+"""`show()` draws if a frame is due, and `show(last=True)` always."""
 
 
 def _overlays(runs: Sequence[tuple[Curves, str]]) -> list[charts.Chart]:

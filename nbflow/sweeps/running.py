@@ -141,7 +141,7 @@ class _Run:
                 if isinstance(message, distributed.Future):
                     self._take(message)
                 elif (trial := self._trials[message["number"]]).status in ("waiting", "running"):
-                    trial.status, display.news[trial] = "running", message
+                    trial.status, trial.report = "running", message
             display.show()
 
     def _take(self, future: Future) -> None:

@@ -40,6 +40,8 @@ class Trial:
     """Of the trainer that it returned, by path."""
     seconds: float = 0.0
     status: Literal["waiting", "running", "finished", "failed", "cancelled"] = "waiting"
+    report: dict[str, Any] = field(default_factory=dict)
+    """While it runs: its latest progress and curves."""
 
     def load_into(self, target: Any, session: Session | None = None) -> None:
         """Give the weights to a model of the same build: a module, a trainer or a dict."""

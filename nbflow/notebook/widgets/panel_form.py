@@ -73,11 +73,8 @@ class Form:
         self.threads = thread_budget(config, host, site)
         self.most_threads = max(self.threads, thread_budget(DeviceConfig(), host, site))
         self.soft_placement = config.soft_placement
-        self._start, self._sections, self._threads = (
-            config,
-            copy.deepcopy(self.sections),
-            self.threads,
-        )
+        self._start, self._threads = config, self.threads
+        self._sections = copy.deepcopy(self.sections)
 
     def named_rows(self, section: Section) -> Iterator[tuple[str, Row]]:
         before = self.sections[: self.sections.index(section)] if section.card else []

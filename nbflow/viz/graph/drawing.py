@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -111,13 +111,10 @@ def _checked_updates(updates: Any) -> dict[Variable, Value]:
 def _check_options(depth: Any, overlay: Any, direction: Any) -> None:
     if depth is not None and not (hasattr(depth, "__index__") and depth >= 0):
         raise GraphError(f"depth is a whole number from 0 up, or None, not {depth!r}.")
-    choices: Sequence[tuple[str, Any, tuple[str, str]]] = [
-        ("overlay", overlay, ("time", "memory")),
-        ("direction", direction, ("right", "down")),
-    ]
-    for name, given, (one, other) in choices:
-        if given not in (None, one, other):
-            raise GraphError(f'{name} is "{one}", "{other}" or None, not {given!r}.')
+    if overlay not in (None, "time", "memory"):
+        raise GraphError(f'overlay is "time", "memory" or None, not {overlay!r}.')
+    if direction not in (None, "right", "down"):
+        raise GraphError(f'direction is "right", "down" or None, not {direction!r}.')
 
 
 def _warn_if_stale(outline: Block) -> None:

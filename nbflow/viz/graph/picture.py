@@ -33,7 +33,7 @@ class Picture:
         folding: Folding,
         annotations: Sequence[Annotation] = (),
         direction: str | None = None,
-        sources: Mapping[str, Callable[[], str]] | None = None,
+        sources: Mapping[str, Callable[[], str | None]] | None = None,
     ) -> None:
         self.outline, self.folding = outline, folding
         self.annotations, self.direction = annotations, direction
@@ -100,7 +100,7 @@ class Picture:
         if name not in self.sources:
             known = ", ".join(list(self.sources)[:20]) or "none; draw with plan=True"
             raise GraphError(f"This picture has no code for {name!r}. Its kernels are: {known}.")
-        return self.sources[name]()
+        return self.sources[name]() or ""
 
     def __repr__(self) -> str:
         items = list(self.outline.items())

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from nbflow.ir.errors import NonFiniteError
 from nbflow.train.monitoring.events import Progress, Watcher
 from nbflow.train.monitoring.history import History
+from nbflow.train.trainer import Trainer
 from nbflow.viz import palette
 from nbflow.viz.plots import charts
 from nbflow.viz.plots.frames import Bundle, Pacer, Screen, duration, frame, remark
-
-if TYPE_CHECKING:
-    from nbflow.train.trainer import Trainer
 
 _MOST_CURVES = 8
 _MOST_LAYERS = 24
@@ -41,8 +37,7 @@ class LiveFit(Watcher):
         self._pacer.draw(self._show, force=changed)
 
     def end(self, progress: Progress) -> None:
-        self._progress = progress
-        self._show()
+        self.update(progress)  # its status is new, so it is drawn
 
     def _show(self) -> None:
         self._screen(fit_frame(self.trainer.history, self._progress, self._notes))

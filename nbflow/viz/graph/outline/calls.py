@@ -28,9 +28,9 @@ class Call:
 
 
 def find_calls(
-    nodes: Sequence[Node], results: Sequence[Value], counts: Callable[[Node], bool]
+    nodes: Sequence[Node], results: Sequence[Value], unseen: Callable[[Node], bool]
 ) -> dict[Node, Call]:
-    """The call of each node that is not drawn by itself. `counts` is false for the unseen ones."""
+    """The call of each node that is not drawn by itself. `unseen` nodes get no box anyway."""
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     by_age = sorted(nodes, key=lambda node: node.serial)
     for run, (_, alike) in enumerate(itertools.groupby(by_age, lambda node: node.origin)):
@@ -47,14 +47,12 @@ def find_calls(
     for members in groups.values():
         if len(members) == 1 and members[0].origin.role != "gradient":
             continue
-        seen = list(filter(counts, members))
+        seen = [node for node in members if not unseen(node)]
         outputs = tuple(y for node in members for y in node.outputs if y in leaving)
         outputs = tuple(y for y in outputs if y in returned) or outputs
         origin = members[0].origin
         if origin.role == "gradient":
-            if len(seen) > _MOST_SPELLED_OUT or any(
-                n.op.kind is not Kind.ELEMENTWISE for n in seen
-            ):
+            if len(seen) > _MOST_SPELLED_OUT or {n.op.kind for n in seen} - {Kind.ELEMENTWISE}:
                 calls |= dict.fromkeys(members, Call(f"grad of {origin.call}", outputs))
         elif len(seen) > 1 or (seen and any(y.node is not seen[0] for y in outputs)):
             calls |= dict.fromkeys(members, Call(origin.call, outputs))

@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from nbflow.backends.protocol import Backend
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.plan import Plan
-from nbflow.compiler.tasks import Copy, Gemm, HostCall, Launch, Repeat, Task, Transfer
+from nbflow.compiler.tasks import Gemm, HostCall, Launch, Repeat, Task, Transfer
 from nbflow.ir import dims
 from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import counted
@@ -49,11 +48,11 @@ class PlanOutline:
             item.details = (counted(len(commit.targets), "variable"),)
             self.items[commit] = item
 
-    def sources(self, session: Session) -> dict[str, Callable[[], str]]:
+    def sources(self, session: Session) -> dict[str, Callable[[], str | None]]:
         """For each generated kernel, a function that gives its code."""
         devices = session.setup.devices
         return {
-            name: partial(_source, devices[task.device].backend, task)
+            name: partial(devices[task.device].backend.source, task)
             for name, task in self._kernels.items()
         }
 
@@ -80,7 +79,8 @@ class PlanOutline:
 
     def _read_task(self, task: Task, origin: Origin, block: Block) -> None:
         links = [self._link(b) for b in dict.fromkeys(task.reads) if _is_shown(b)]
-        item = self.items[task] = self._add("kernel", _kind_of(task), origin, block, task.device)
+        kind = {Gemm: "BLAS", HostCall: "NumPy"}.get(type(task), type(task).__name__.lower())
+        item = self.items[task] = self._add("kernel", kind, origin, block, task.device)
         if isinstance(task, Launch):
             item.what = f"kernel {len(self._kernels) + 1}"
             self._kernels[item.what] = task
@@ -127,15 +127,6 @@ def _when(node: Node) -> tuple[int, int]:
     return ("forward", "gradient", "update").index(role), -stamp if role == "gradient" else stamp
 
 
-def _source(backend: Backend, task: Task) -> str:
-    return backend.source(task) or ""
-
-
 def _is_shown(buffer: Buffer) -> bool:
     """Whether a buffer is drawn. The status and the tokens of checks are not."""
     return buffer.role != "status" and (buffer.role != "constant" or buffer.value is not None)
-
-
-def _kind_of(task: Task) -> str:
-    kinds = {Gemm: "BLAS", HostCall: "NumPy", Copy: "copy"}
-    return kinds.get(type(task), type(task).__name__.lower())

@@ -59,9 +59,7 @@ class _Reader:
 
     def read(self, results: Sequence[Value]) -> None:
         nodes = ordered(results, self.fed)
-        calls = find_calls(
-            nodes, results, lambda n: not (self._is_source(n) or self._is_implicit(n))
-        )
+        calls = find_calls(nodes, results, lambda n: self._is_source(n) or self._is_implicit(n))
         used = {*results, *(x for node in nodes for x in node.inputs)}
         for node in nodes:
             y = node.outputs[0]

@@ -107,11 +107,7 @@ def loss_among(fetches: Sequence[Value]) -> Value:
         sources = [node.outputs[0] for node in ordered([y]) if not node.inputs]
         return not gradients(y, sources, {})
 
-    return (
-        scalars[0]
-        if len(scalars) == 1
-        else min(scalars, key=lambda y: (y.label != "loss", flat(y)))
-    )
+    return min(scalars, key=lambda y: (y.label != "loss", len(scalars) > 1 and flat(y)))
 
 
 def gradients(
