@@ -9,6 +9,7 @@ from typing import Any, Self
 from nbflow.ir import origin
 from nbflow.ir.errors import DeviceError, GraphError
 from nbflow.ir.graph import Value
+from nbflow.ir.messages import warn
 from nbflow.ir.types import DTYPES, INT64, Array, nearest_dtype
 from nbflow.ops.core.scopes import device_name
 from nbflow.ops.core.sources import variable as new_variable
@@ -34,7 +35,13 @@ _MOST_STEPS = 64
 class Session:
     """Runs graphs on a back end: "reference", "cpu", "gpu", or "auto" for a GPU if there is one.
 
-    With `precision="tf32"`, a GPU may round the factors of float32 products to 10 bits.
+    With `precision="tf32"`, a GPU may round the factors of float32 products to 10 bits. With
+    "bfloat16" it also stores large activations in 16 bits. Variables and results stay float32.
+
+    >>> x = nf.placeholder(("batch",))
+    >>> with nf.Session("cpu") as session:
+    ...     session.run(2 * x, {x: [1, 2]}).tolist()
+    [2.0, 4.0]
     """
 
     def __init__(
@@ -44,11 +51,10 @@ class Session:
         *,
         precision: str = "float32",
     ) -> None:
-        if precision not in ("float32", "tf32"):
-            raise GraphError(f'precision is "float32" or "tf32", not {precision!r}.')
-        self.precision = precision
         config = DeviceConfig() if config is None else config
         self._context = context = Context(Setup(backend, config, precision))
+        self._told_of_precision = False
+        self._tell_of_precision()
         self.state, self.faults, self._programs = context.state, context.faults, context.programs
         self._steps: dict[Hashable, Step] = {}
         with origin.inheriting(origin.Origin()):
@@ -67,6 +73,11 @@ class Session:
     def backend(self) -> str:
         """The back end in use: "reference", "cpu" or "gpu"."""
         return self.setup.backend
+
+    @property
+    def precision(self) -> str:
+        """The precision that was asked for: "float32", "tf32" or "bfloat16"."""
+        return self.setup.precision
 
     @property
     def config(self) -> DeviceConfig:
@@ -182,16 +193,23 @@ class Session:
         with self.lock:
             self._context.synchronize()
 
-    def configure(self, backend: str | None = None, config: DeviceConfig | None = None) -> None:
-        """Change the back end, the devices or both, between two steps. What is not given stays.
+    def configure(
+        self,
+        backend: str | None = None,
+        config: DeviceConfig | None = None,
+        *,
+        precision: str | None = None,
+    ) -> None:
+        """Change the back end, devices or precision, between two steps. What is not given stays.
 
         Variables keep their values. If the change is refused, so does the whole old set-up.
         """
         with self.lock:
             old = self.setup
             config = old.config if config is None else config
-            new = Setup(backend or old.requested, config, self.precision)
+            new = Setup(backend or old.requested, config, precision or old.precision)
             migration.change_setup(self._context, new)
+            self._tell_of_precision()
 
     def release(self) -> None:
         """Move the variables to the host and give all device memory back, until the next step."""
@@ -237,6 +255,14 @@ class Session:
         if self.closed:
             return "<Session, closed>"
         return f"<Session {self.backend}: {', '.join(self.setup.devices)}>"
+
+    def _tell_of_precision(self) -> None:
+        if self.setup.lacks and not self._told_of_precision:
+            self._told_of_precision = True
+            warn(
+                f"{self.setup.lacks} has no bfloat16, so this session runs in float32. bfloat16 "
+                "needs the gpu back end on a card of compute capability 8.0 or more."
+            )
 
 
 _default: Session | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbflow.backends.cuda.cards import Card, find_cards, with_priority_range
 from nbflow.backends.protocol import Backend
 from nbflow.backends.reference import ReferenceBackend
-from nbflow.ir.errors import DeviceError
+from nbflow.ir.errors import DeviceError, GraphError
 from nbflow.ir.graph import Node
 from nbflow.ir.messages import warn
 from nbflow.runtime.config.device_config import DeviceConfig
@@ -16,6 +16,8 @@ from nbflow.runtime.execution.executor import Executor
 from nbflow.runtime.execution.schedule import Schedule
 from nbflow.runtime.memory.devices import Device
 
+PRECISIONS = ("float32", "tf32", "bfloat16")
+
 
 class Setup:
     """A back end with its devices. Unplaced nodes go to the first."""
@@ -23,19 +25,24 @@ class Setup:
     def __init__(self, requested: str, config: DeviceConfig, precision: str) -> None:
         if requested not in BACKENDS:
             raise DeviceError(f"{requested!r} is not a back end. Use one of {', '.join(BACKENDS)}.")
+        if precision not in PRECISIONS:
+            raise GraphError(f"precision is one of {', '.join(PRECISIONS)}, not {precision!r}.")
         if not isinstance(config, DeviceConfig):
             raise DeviceError(
                 f"config is an nf.DeviceConfig, but this is {config!r}. Write, for example, "
                 "nf.DeviceConfig(cpu=nf.VirtualDevices(memory_limit_mb=[512, 512]))."
             )
-        self.requested, self.config = requested, config
+        self.requested, self.config, self.precision = requested, config, precision
         self.host, self.site = this_host(), read_site(site_files())
         wanted = self.site.backend if requested == "auto" else requested
         specs = resolve(config, _cards(wanted, config), self.host, self.site)
         if wanted == "gpu" and not specs[0].card:
             raise DeviceError('This configuration hides every GPU. Use it with backend="cpu".')
         self.backend = specs[0].name[:3] if wanted == "auto" else wanted
-        self.devices = {s.name: Device(s, _open(self.backend, s, precision)) for s in specs}
+        self.lacks = _lacks_bfloat16(self.backend, specs) if precision == "bfloat16" else None
+        """What cannot compute in the precision that was asked for, so that float32 is used."""
+        used = "float32" if self.lacks else precision
+        self.devices = {s.name: Device(s, _open(self.backend, s, used)) for s in specs}
         self.default = specs[0].name
         self.threads = thread_budget(config, self.host, self.site)
         self.split = any(name.endswith(":1") for name in self.devices)
@@ -81,6 +88,10 @@ def _cards(backend: str, config: DeviceConfig) -> list[Card]:
     urgent = any(priority for entry in config.gpus for priority in entry.priority)
     asked = (config.visible_gpus or range(len(config.gpus))) if urgent else ()
     return [with_priority_range(card) if card.number in asked else card for card in cards]
+
+
+def _lacks_bfloat16(backend: str, specs: list[Spec]) -> str | None:
+    return None if backend == "gpu" else f"The {backend} back end"
 
 
 def _open(backend: str, spec: Spec, precision: str) -> Backend:

@@ -19,7 +19,6 @@ from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.context import Context
 from nbflow.runtime.execution.executor import Job
-from nbflow.runtime.execution.faults import Faults
 from nbflow.runtime.execution.program import Program, Run, Tracer
 from nbflow.runtime.feeds.conversion import as_feed, bind_sizes
 from nbflow.runtime.feeds.resident import IN_PLACE_BYTES, Resident
@@ -136,7 +135,7 @@ class Step:
 
     def job(self, staged: Staged, feeds: Feeds | None, *, awaited: bool = False) -> Job:
         """One run for the executor. Its failed checks are its own, and end up in its future."""
-        return Job(Run(staged, Faults(), waits=True), feeds, self._nest, awaited=awaited)
+        return Job(Run(staged, None), feeds, self._nest, awaited=awaited)
 
     def uses(self, cell: origin.CellRun) -> bool:
         """Whether it has run nodes of `cell`."""

@@ -17,10 +17,26 @@ class FairLock:
         self.plain: Any = threading.RLock()
         self._door = threading.Lock()
         self._user = 0
+        self._refusal: Exception | None = None
 
     def in_turn(self) -> threading.RLock:
         me = threading.get_ident()
         if (self._user != me or self._door.locked()) and not self.plain._is_owned():
+            if self._refusal:
+                raise self._refusal.with_traceback(None)
             with self._door, self.plain:
                 self._user = me
         return self.plain
+
+    def after_fork(self) -> bool:
+        """Free the lock of the threads that a forked child lacks. Whether one of them held it."""
+        self._door, self._user = threading.Lock(), 0
+        if self.plain.acquire(blocking=False):
+            self.plain.release()
+            return False
+        self.plain._at_fork_reinit()
+        return True
+
+    def refuse(self, error: Exception) -> None:
+        """From now on, whoever asks for a turn gets `error`."""
+        self._user, self._refusal = 0, error

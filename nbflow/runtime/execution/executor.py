@@ -8,13 +8,14 @@ They never take the session's lock, so whoever holds it can wait for them.
 from __future__ import annotations
 
 import concurrent.futures as futures
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbflow.ir.errors import DeviceError
 from nbflow.runtime.execution.schedule import Piece, Ready, Schedule
-from nbflow.support.interrupts import uninterrupted
+from nbflow.support.interrupts import stopping_when, uninterrupted
 
 _MOST_THREADS = 4096
 """Threads start on demand. The schedule limits the work, and a callback must not hold it up."""
@@ -39,13 +40,20 @@ class Job(futures.Future[Any]):
         self.failure: BaseException | None = None
         self._outcome: list[Any] = []
         # An interrupt can leave a future's own condition locked, and with it the worker stuck.
-        self._unfinished = unfinished = threading.Lock()
-        unfinished.acquire()
-        self.add_done_callback(lambda job: unfinished.release())
+        self._unfinished, self._finished, self._process = threading.Lock(), False, os.getpid()
+        self._unfinished.acquire()
+        self.add_done_callback(Job._wake)  # type: ignore[arg-type]
+
+    def _wake(self) -> None:
+        self._finished = True
+        self._unfinished.release()
 
     def join(self) -> None:
-        with self._unfinished:
-            pass
+        while not self._finished:
+            if os.getpid() != self._process:
+                raise DeviceError("This step was submitted before a fork. Only the parent runs it.")
+            if self._unfinished.acquire(timeout=0.1):  # on Windows, Ctrl-C ends no longer wait
+                self._unfinished.release()
 
     def stop(self, error: BaseException | None = None) -> None:
         """Skip whatever has not begun. The first reason is the one reported."""
@@ -67,7 +75,8 @@ class Job(futures.Future[Any]):
         if self.failure is None:
             _working.job = self
             try:
-                value = entry.piece.action(self._run)
+                with stopping_when(lambda: self.failure is not None):
+                    value = entry.piece.action(self._run)
                 self._outcome = [self._nest(value)] if entry.last else []
             except BaseException as error:
                 self.stop(error)
@@ -82,21 +91,20 @@ class Job(futures.Future[Any]):
             self.set_exception(self.failure)
 
 
-def raise_if_stopped() -> None:
-    """For a long piece to call now and then."""
-    if _working.job and _working.job.failure is not None:
-        raise futures.CancelledError
-
-
 class Executor:
     """Runs the pieces of jobs on threads, as the schedule lets them start."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._lock = schedule, threading.Lock()
-        self._threads = futures.ThreadPoolExecutor(_MOST_THREADS, "nbflow-executor")
-        self._jobs: dict[Job, set[str]] = {}
+        self._schedule = schedule
+        self.renew_threads()
         self.claimed = schedule.queues.keys()
         """The devices that have unfinished jobs."""
+
+    def renew_threads(self) -> None:
+        """Start with no threads and no jobs, as a forked child has to."""
+        self._jobs: dict[Job, set[str]] = {}
+        self._lock = threading.Lock()
+        self._threads = futures.ThreadPoolExecutor(_MOST_THREADS, "nbflow-executor")
 
     def submit(self, job: Job, pieces: Sequence[Piece]) -> None:
         """Start `job` when its devices are free. Its first piece comes before all others."""

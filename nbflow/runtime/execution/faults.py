@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from threading import Thread, current_thread
 
 from nbflow.ir.graph import Node
 from nbflow.ir.types import FLOAT64
@@ -12,30 +13,45 @@ Checks = Mapping[int, Node]
 
 
 class Faults:
-    """The checks that have been launched, and whose outcome nobody has looked at yet."""
+    """The checks that have been launched, and whose outcome nobody has looked at yet.
+
+    An error is raised in the thread that launched its step, unless that thread has ended.
+    """
 
     def __init__(self) -> None:
         self.pending: dict[Device, dict[int, Checks]] = {}
+        self._launcher: Thread | None = None
+        self.held: dict[Thread, Exception] = {}
+        """Errors that were found by another thread than their own."""
         self.lifted = 0
         """How many failed checks have been cleared, by any thread."""
 
+    def before_launch(self, device: Device | None) -> None:
+        """Settle, unless the pending steps are this thread's on `device`, and so abort the next."""
+        mine = self._launcher is current_thread() and not self.held
+        if not (mine and len(self.pending) == 1 and device in self.pending):
+            self.settle()
+
     def watch(self, device: Device, checks: Checks) -> None:
         """Call this before the launch, so that an interrupt cannot hide a fault."""
+        if not self.pending:
+            self._launcher = current_thread()
         self.pending.setdefault(device, {})[id(checks)] = checks
 
     def settle(self) -> None:
         """Wait for the pending checks, let commits resume, and raise the first that failed."""
-        first = None
         for device, watched in self.pending.items():
             status = device.backend.download(device.status)
             if token := int(status[0]):
                 node = next(checks[token] for checks in watched.values() if token in checks)
                 element = status.view(FLOAT64)[1].item()
                 whole = node.inputs[0].dtype.kind != "f"
-                assert node.op.fault
-                first = first or node.op.fault(node, int(element) if whole else element)
+                assert node.op.fault and self._launcher
+                error = node.op.fault(node, int(element) if whole else element)
+                self.held.setdefault(self._launcher, error)
                 self.lifted += 1
                 device.clear_status()
         self.pending.clear()
-        if first:
-            raise first
+        for thread in self.held:
+            if thread is current_thread() or not thread.is_alive():
+                raise self.held.pop(thread)

@@ -38,9 +38,8 @@ class Run:
     """What differs between two runs of a program. Each piece is called with it."""
 
     feeds: Staged
-    faults: Faults
-    waits: bool = False
-    """Whether the last piece waits for the device even if there is nothing to fetch."""
+    faults: Faults | None
+    """Where checks wait to be read. Without it, as in a job, each piece waits for its own."""
 
 
 class Program:
@@ -76,9 +75,8 @@ class Program:
 
     def run(self, run: Run, pieces: Sequence[Piece] = ()) -> list[Array]:
         """Go through the pieces in this thread, and return the fetches."""
-        pending = run.faults.pending
-        if pending and (len(pending) > 1 or self._alone not in pending):
-            run.faults.settle()  # a failure on another device would not abort this step's commit
+        if (faults := run.faults) and (faults.pending or faults.held):
+            faults.before_launch(self._alone)
         for piece in pieces or self.pieces:
             fetches: list[Array] = piece.action(run)
         return fetches
@@ -150,16 +148,17 @@ def _stage(workspace: Workspace, awaited: Sequence[Device], run: Run) -> None:
 
 
 def _launch(device: Device, segment: Segment, checks: Checks, waits: bool, run: Run) -> None:
+    faults = run.faults or Faults()
     if checks:
-        run.faults.watch(device, checks)
+        faults.watch(device, checks)
     try:
         segment()
     except Exception:
-        run.faults.settle()  # a check that failed earlier is the cause
+        faults.settle()  # a check that failed earlier is the cause
         raise
-    if waits:
+    if waits or faults is not run.faults:
         device.backend.synchronize()
-        run.faults.settle()
+        faults.settle()
 
 
 def _finish(
@@ -170,9 +169,8 @@ def _finish(
         with uninterrupted():
             for commit in commits:
                 commit()
-    if commits or run.waits:
         _synchronize(devices)
-    if (waits or run.waits) and run.faults.pending:
+    if waits and run.faults and run.faults.pending:
         run.faults.settle()
     return fetches
 

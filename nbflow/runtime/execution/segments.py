@@ -15,9 +15,9 @@ from nbflow.compiler.tasks import Branch, HostCall, Repeat, Task, Transfer, Whil
 from nbflow.ir.graph import Kind
 from nbflow.ir.traversal import evaluate
 from nbflow.runtime.execution.blas_threads import blas_threads
-from nbflow.runtime.execution.executor import raise_if_stopped
 from nbflow.runtime.memory.devices import send
 from nbflow.runtime.setup import Setup
+from nbflow.support.interrupts import raise_if_stopped
 
 _UNBOUNDED = (Kind.HOST, Kind.SCAN, Kind.COND, Kind.WHILE)
 
