@@ -52,7 +52,7 @@ def cut_out(
     values = rewrite([*whole.feeds, *whole.results], replacements=replacements)
     step = whole.with_values(rewrite_everywhere(values, lambda: fix))
     nodes = ordered(step.results)
-    implied = _moving_averages(nodes) if training else {}
+    implied = moving_averages(nodes) if training else {}
     if clock.node in nodes:
         implied[clock] = clock + 1
     return step._replace(updates=implied | step.updates)
@@ -67,8 +67,8 @@ def _placeholder_for(fed: Value) -> Value:
     return cut
 
 
-def _moving_averages(nodes: list[Node]) -> dict[Variable, Value]:
-    """A layer that is applied twice moves its averages twice, one after the other."""
+def moving_averages(nodes: list[Node]) -> dict[Variable, Value]:
+    """The updates of running averages. A layer that is applied twice moves its own twice."""
     updates: dict[Variable, Value] = {}
     for node in nodes:
         _refuse_tracking_inside(node)

@@ -27,6 +27,7 @@ from nbflow.runtime.memory.migration import buffer_of, converted
 from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
 from nbflow.runtime.memory.variables import VariableBuffer
 from nbflow.runtime.memory.workspace import Staged
+from nbflow.runtime.size_history import SizeHistory
 from nbflow.runtime.subgraph import Subgraph
 from nbflow.support import trees
 from nbflow.support.garbage import collector_paused
@@ -62,6 +63,8 @@ class Step:
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
         self._nest = partial(trees.unflatten, structure)
         self._subgraphs: dict[Hashable, Subgraph] = {}
+        self.sizes = SizeHistory()
+        """It decides which shapes are padded. A fit puts its own here."""
 
     def __call__(self, feeds: Feeds | None = None) -> Any:
         """Run once. The fetches come back as NumPy arrays, in the structure they were given in."""
