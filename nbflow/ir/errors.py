@@ -17,6 +17,14 @@ class DTypeError(NbflowError, TypeError):
     """A value has the wrong element type, or is not the kind of thing that was expected."""
 
 
+class ArgumentError(DTypeError, GraphError):
+    """A call has arguments that the function does not take, or lacks some."""
+
+
+class SpellingError(NbflowError, AttributeError):
+    """A name belongs to another library. The message gives nbflow's."""
+
+
 class FeedError(NbflowError, ValueError):
     """A feed is missing, or does not fit its tensor."""
 

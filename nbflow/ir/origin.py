@@ -29,6 +29,10 @@ class Scope(str):
 
     kind: str
     """The class of the module that was called, or "" for a plain `nf.scope`."""
+    result: Any = None
+    """What the module's call returned."""
+    paths: Any = None
+    """For an outermost call of a module, its variables by path."""
 
     def __new__(cls, name: str, kind: str = "") -> Scope:
         scope = super().__new__(cls, name)
@@ -48,6 +52,8 @@ class Origin(NamedTuple):
     cell: CellRun | None = None
     call: str = ""
     """The function of nbflow that the user called, which may have built several nodes."""
+    recomputed: object | None = None
+    """Stands for the call of an `nf.recompute` function that built it."""
     stamp: int = 0
     """Tells apart the calls of one line. Gradients and rewrites keep that of the user's node."""
 
@@ -118,5 +124,6 @@ def _file_label(frame: FrameType) -> str:
     path = frame.f_code.co_filename
     get_shell = frame.f_globals.get("get_ipython")
     shell = get_shell() if get_shell else None
-    cell = shell.compile.format_code_name(path) if shell else None
+    name_cell = getattr(shell.compile, "format_code_name", None) if shell else None  # IPython 8+
+    cell = name_cell(path) if name_cell else None
     return " ".join(cell) if cell else os.path.basename(path)

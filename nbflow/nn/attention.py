@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from nbflow import ops
 from nbflow.ir.errors import GraphError
 from nbflow.ir.messages import shape_error
 from nbflow.nn.dense import Dense
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes
-from nbflow.nn.module import Module
+from nbflow.nn.layer import Layer
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.neural.masks import attention_mask, attention_weights
 
 
-class MultiHeadAttention(Module):
-    """Self- or cross-attention on (batch, time, features). The heads share out the features."""
+class MultiHeadAttention(Layer):
+    """Self- or cross-attention on (batch, time, features). The heads share out the features.
+
+    >>> x = nf.placeholder(("batch", "time", 8))
+    >>> y, weights = nn.MultiHeadAttention(8, heads=2)(x, return_weights=True)
+    >>> y.shape, weights.shape
+    ((batch, time, 8), (batch, 2, time, time))
+    """
+
+    _advice: ClassVar = {
+        "": "Keys and values come from one tensor: write layer(x), or layer(x, context).",
+        "attn_mask": "Write mask=, which is true where attending is allowed: PyTorch's ~attn_mask.",
+        "key_padding_mask": "Write mask=~padding[:, None], which is true at the real tokens.",
+        "attention_mask": "Write mask=.",
+        "is_causal": "Write causal=True.",
+        "use_causal_mask": "Write causal=True.",
+        "need_weights": "Write return_weights=True. Without it, the result is one tensor.",
+        "batch_first": "Leave it out: the input is always (batch, time, features).",
+        "dropout": "Put nn.Dropout after the layer.",
+    }
 
     def __init__(
         self, features: int, heads: int, *, causal: bool = False, init: Initialiser = glorot_uniform
@@ -30,21 +49,38 @@ class MultiHeadAttention(Module):
         self.heads, self.causal = heads, causal
 
     def __call__(
-        self, x: Any, context: Any = None, *, mask: Any = None, causal: bool | None = None
-    ) -> Tensor:
+        self,
+        x: Any,
+        context: Any = None,
+        *,
+        mask: Any = None,
+        causal: bool | None = None,
+        return_weights: bool = False,
+    ) -> Any:
         """`x` attends to `context` (batch, other time, features), or else to itself.
 
         `mask` is true where attending is allowed: (time, other time), with a batch axis in front,
-        or with a batch and a head axis. For padding, give it as (batch, 1, other time).
+        or with a batch and a head axis. For padding, give it as (batch, 1, other time), or as
+        (batch, other time) if it has the batch's own dim. With `return_weights`, the result comes
+        with the weights (batch, heads, time, other time).
         """
         context = x if context is None else context
         q, k, v = map(self._split, (self.query(x), self.key(context), self.value(context)))
-        mask = None if mask is None else as_tensor(mask)
-        if mask is not None and mask.ndim == 3:
-            mask = mask[:, None]
-        heads = ops.attention(q, k, v, mask, self.causal if causal is None else causal)
+        allowed = None if mask is None else self._for_heads(as_tensor(mask), q, k)
+        causal = self.causal if causal is None else causal
+        weights = attention_weights(q, k, allowed, causal) if return_weights else None
+        heads = ops.attention(q, k, v, allowed, causal) if weights is None else weights @ v
         joined = ops.swapaxes(heads, -2, -3)
-        return self.output(ops.reshape(joined, (*joined.shape[:-2], self.output.weight.shape[0])))
+        y = self.output(ops.reshape(joined, (*joined.shape[:-2], self.output.weight.shape[0])))
+        return y if weights is None else (y, weights)
+
+    def _for_heads(self, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        """`mask` with all the axes of the scores, so that nothing is left to guess."""
+        scores = (*q.shape[:-1], k.shape[-2])
+        mask = attention_mask(
+            "MultiHeadAttention", mask[:, None] if mask.ndim == 3 else mask, scores
+        )
+        return ops.expand_dims(mask, range(len(scores) - mask.ndim))
 
     def _split(self, x: Tensor) -> Tensor:
         if x.ndim < 2:

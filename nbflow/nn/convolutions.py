@@ -8,15 +8,22 @@ from typing import Any, ClassVar
 from nbflow import ops
 from nbflow.ir.errors import GraphError
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
-from nbflow.nn.module import Module
+from nbflow.nn.layer import Layer
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.neural.convolution import convolve, convolve_transposed
 from nbflow.ops.neural.windows import per_axis
 
 
-class _Conv(Module):
+class _Conv(Layer):
     _rank: ClassVar[int]
     _transposed: ClassVar[bool] = False
+    _advice: ClassVar = {
+        **dict.fromkeys(
+            ["", "filters"], "Give the channels in and out, as in nn.Conv2D(1, 32, 3)."
+        ),
+        "data_format": "Channels come first. For (N, H, W, C), write nf.moveaxis(x, -1, 1).",
+        "padding_mode": 'Pad first, as in nf.pad(x, widths, "reflect").',
+    }
 
     def __init__(
         self,
@@ -52,13 +59,21 @@ class _Conv(Module):
 
 
 class Conv1D(_Conv):
-    """A convolution of signals (N, inputs, L). `weight` is (outputs, inputs / groups, size)."""
+    """A convolution of signals (N, inputs, L). `weight` is (outputs, inputs / groups, size).
+
+    >>> nn.Conv1D(2, 8, 3)(nf.placeholder(("batch", 2, 10))).shape
+    (batch, 8, 8)
+    """
 
     _rank = 1
 
 
 class Conv2D(_Conv):
-    """A convolution of images (N, inputs, H, W). `weight` is (outputs, inputs / groups, KH, KW)."""
+    """A convolution of images (N, inputs, H, W). `weight` is (outputs, inputs / groups, KH, KW).
+
+    >>> nn.Conv2D(3, 8, 3, padding="same")(nf.placeholder(("batch", 3, 32, 32))).shape
+    (batch, 8, 32, 32)
+    """
 
     _rank = 2
 
@@ -76,12 +91,20 @@ class _ConvTranspose(_Conv):
 
 
 class ConvTranspose1D(_ConvTranspose):
-    """The transpose of `Conv1D`, with its arguments. `weight` is (inputs, outputs / groups, K)."""
+    """The transpose of `Conv1D`, with its arguments. `weight` is (inputs, outputs / groups, K).
+
+    >>> nn.ConvTranspose1D(2, 8, 2, stride=2)(nf.placeholder(("batch", 2, 10))).shape
+    (batch, 8, 20)
+    """
 
     _rank = 1
 
 
 class ConvTranspose2D(_ConvTranspose):
-    """The transpose of `Conv2D`, with its arguments: a stride enlarges the image."""
+    """The transpose of `Conv2D`, with its arguments: a stride enlarges the image.
+
+    >>> nn.ConvTranspose2D(8, 3, 2, stride=2)(nf.placeholder(("batch", 8, 7, 7))).shape
+    (batch, 3, 14, 14)
+    """
 
     _rank = 2

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, cast
 
 import numpy as np
 
 from nbflow import ops
+from nbflow.ir import limits, origin
 from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array, default_float
 from nbflow.ops.core.seeds import generator
+from nbflow.ops.core.sources import variable_op
 from nbflow.ops.core.tensor import Variable
 
 Sizes = tuple[int, ...]
@@ -45,9 +49,28 @@ def normal(std: float) -> Initialiser:
     return lambda shape, fan_in, fan_out: generator().normal(0, std, shape)
 
 
+_blank: ContextVar[bool] = ContextVar("blank", default=False)
+
+
+@contextmanager
+def blank_weights() -> Iterator[None]:
+    """Layers built in this block draw and store no weights, because a file will replace them."""
+    token = _blank.set(True)
+    try:
+        yield
+    finally:
+        _blank.reset(token)
+
+
 def weights(init: Initialiser, shape: Sizes, fan_in: int, fan_out: int, name: str) -> Variable:
     """A layer's variable, drawn by `init`."""
-    value = np.asarray(init(shape, fan_in, fan_out)) if callable(init) else None
+    with limits.allocating(f"The layer's {name}", shape):
+        if _blank.get():
+            zeros = np.broadcast_to(np.zeros((), default_float()), shape)
+            blank = cast(Variable, variable_op(value=zeros, trainable=True))
+            blank.label = name
+            return blank
+        value = np.asarray(init(shape, fan_in, fan_out)) if callable(init) else None
     if value is None or value.shape != shape:
         raise GraphError(
             f"init is a function (shape, fan_in, fan_out) that returns an array of shape {shape}, "
@@ -57,7 +80,13 @@ def weights(init: Initialiser, shape: Sizes, fan_in: int, fan_out: int, name: st
 
 
 def zero_bias(size: int, name: str = "bias") -> Variable:
-    return ops.variable(np.zeros(size), name=name)
+    """A layer's variable that starts as zeros."""
+    return ops.variable(np.broadcast_to(0.0, size), name=name)
+
+
+def unit_scale(size: int, name: str = "scale") -> Variable:
+    """A layer's variable that starts as ones."""
+    return ops.variable(np.broadcast_to(1.0, size), name=name)
 
 
 def require_sizes(layer: object, **sizes: Any) -> None:
@@ -66,5 +95,5 @@ def require_sizes(layer: object, **sizes: Any) -> None:
         if not isinstance(size, int | np.integer) or size < 1:
             raise GraphError(
                 f"{type(layer).__name__} needs as {name} a whole number from 1 up, but {size!r} "
-                "was given."
+                f"was given.\n  {origin.current()}"
             )

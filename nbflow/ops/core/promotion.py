@@ -8,11 +8,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nbflow.ir import dims
+from nbflow.ir import dims, scalar
 from nbflow.ir.errors import DTypeError, ShapeError
-from nbflow.ir.graph import Kind, Value
+from nbflow.ir.graph import Kind, Rule, Value
 from nbflow.ir.messages import explain, shape_error
-from nbflow.ir.types import BOOL, INT64, DType, Type, as_dtype, default_float, nearest_dtype
+from nbflow.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    DType,
+    Type,
+    as_dtype,
+    default_float,
+    nearest_dtype,
+)
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
@@ -21,21 +30,47 @@ from nbflow.ops.shapes.views import broadcast_to
 Domain = Literal["any", "number", "float", "bits", "bool"]
 """What an op computes on. "number" turns bools into integers; "bits" refuses floats."""
 
+
+def _saturated(x: Any, dtype: DType, select: Rule) -> Any:
+    """Floats as integers, for NumPy and for kernels. Processors differ on floats out of range."""
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    above = x >= float(high + 1)  # a power of two, which every float type holds exactly
+    whole = select((x >= float(low)) & ~above, x, 0).astype(dtype)
+    return select(above, high, select(x < float(low), low, whole))
+
+
+def _cast_rule(select: Rule) -> Rule:
+    def rule(x: Any, dtype: DType) -> Any:
+        truncates = x.dtype.kind == "f" and dtype.kind in "iu"
+        return _saturated(x, dtype, select) if truncates else x.astype(dtype)
+
+    return rule
+
+
 cast_op = TensorOp(
     "cast",
     Kind.ELEMENTWISE,
     infer=lambda x, dtype: Type(x.shape, dtype),
-    reference=lambda x, dtype: x.astype(dtype),
-    scalar=lambda x, dtype: x.astype(dtype),
+    reference=_cast_rule(np.where),
+    scalar=_cast_rule(scalar.select),
     vjp=lambda g, y, x, dtype: cast(g, x.dtype),
 )
 
 
 def cast(x: Any, dtype: Any) -> Tensor:
-    """`x` in another element type. Floats are truncated towards zero to make integers."""
+    """`x` in another element type.
+
+    A float becomes an integer by truncation towards zero. Out of range it gives the nearest end of
+    the range, and NaN gives 0. An integer that is too large for its new type wraps round.
+
+    >>> nf.run(nf.cast([-1.5, 2.9, 300.0, np.nan], "uint8")).tolist()
+    [0, 2, 255, 0]
+    """
     target = as_dtype(dtype)
-    x = as_tensor(x, target if target.kind == "f" else None)
-    return x if x.dtype == target else cast_op(x, dtype=target)
+    tensor = as_tensor(x, target if target.kind == "f" else None)
+    if tensor.dtype.kind == "f" != target.kind:
+        tensor = as_tensor(x, FLOAT64)  # data that the default float would round first
+    return tensor if tensor.dtype == target else cast_op(tensor, dtype=target)
 
 
 def promote(op: str, operands: Sequence[Any], domain: Domain = "any") -> list[Tensor]:

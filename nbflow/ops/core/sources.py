@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
 
-from nbflow.ir import dims, scalar
+from nbflow.ir import dims, limits, origin, scalar
 from nbflow.ir.errors import DTypeError, GraphError, ShapeError
 from nbflow.ir.graph import Kind, Value
+from nbflow.ir.habits import misfit
+from nbflow.ir.traversal import ordered
 from nbflow.ir.types import INT64, Array, DType, Type, as_dtype, default_float, nearest_dtype
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor, Variable
@@ -18,7 +21,9 @@ def _type_of(*, value: Array, **attrs: Any) -> Type:
     return Type(value.shape, value.dtype)
 
 
-placeholder_op = TensorOp("placeholder", Kind.INPUT, infer=lambda shape, dtype: Type(shape, dtype))
+placeholder_op = TensorOp(
+    "placeholder", Kind.INPUT, infer=lambda shape, dtype, example=None: Type(shape, dtype)
+)
 variable_op = TensorOp("variable", Kind.INPUT, infer=_type_of, value_class=Variable)
 constant_op = TensorOp("constant", Kind.INPUT, infer=_type_of, reference=lambda value: value)
 
@@ -47,9 +52,45 @@ iota_op = TensorOp(
 )
 
 
-def placeholder(shape: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-    """An input. A dim is an int, a name such as "batch", or `None` for any size."""
-    return _named(placeholder_op(shape=checked_shape(shape), dtype=as_dtype(dtype)), name)
+def placeholder(
+    shape: Any = ..., dtype: Any = None, name: str | None = None, *, example: Any = None
+) -> Tensor:
+    """An input. A dim is an int, a name such as "batch", or `None` for any size.
+
+    With an `example`, a notebook shows the value of each tensor that is built on it. The example
+    gives the type and the shape where they are left out, with "batch" as the first dim. A run
+    still needs a feed.
+
+    >>> nf.placeholder(example=np.ones((5, 3)), name="x")
+    <Tensor x (batch, 3) float32>
+    """
+    if example is None:
+        if shape is ...:
+            remedy = 'Write nf.placeholder(("batch", 64)), or nf.placeholder(example=array).'
+            raise misfit("placeholder needs a shape or an example", remedy)
+        return _named(placeholder_op(shape=checked_shape(shape), dtype=as_dtype(dtype)), name)
+    array = _frozen(example, dtype)
+    shape = checked_shape(("batch", *array.shape[1:])[: array.ndim] if shape is ... else shape)
+    sizes = dict(zip(shape, array.shape, strict=False))  # a name that is repeated has one size
+    if len(shape) != array.ndim or array.shape != tuple(
+        dim if isinstance(dim, int) else sizes[dim] for dim in shape
+    ):
+        raise ShapeError(
+            f"The example has the shape {array.shape}, but the placeholder has {dims.show(shape)}."
+            f"\n  {origin.current()}\nGive a few rows, as in example=data[:4]."
+        )
+    return _named(placeholder_op(shape=shape, dtype=array.dtype, example=array), name)
+
+
+def example_of(x: Value) -> Array | None:
+    """The example that a placeholder was given, if any."""
+    return x.node.attrs.get("example") if x.node.op is placeholder_op else None
+
+
+def example_feeds(tensors: Iterable[Value]) -> dict[Any, Array]:
+    """The examples of the placeholders that `tensors` need, as feeds."""
+    inputs = (node.outputs[0] for node in ordered(tensors) if node.op is placeholder_op)
+    return {x: example for x in inputs if (example := example_of(x)) is not None}
 
 
 def variable(
@@ -136,13 +177,17 @@ def _named(tensor: Tensor, name: str | None) -> Tensor:
 
 def _frozen(value: Any, dtype: Any) -> Array:
     """A read-only, row-major copy of the user's data."""
+    if callable(value):
+        name = getattr(value, "__name__", None) or getattr(value, "name", type(value).__name__)
+        remedy = "Call it on its input, and pass the result: net(x) in the place of net."
+        raise misfit(f"A tensor is needed here, but {name} is a module or a function", remedy)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise GraphError(f"These values do not form an array: {error}") from None
     nearest = nearest_dtype(array.dtype)
     target = nearest if dtype is None else as_dtype(dtype)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), limits.allocating("A tensor's value", array.shape):
         copy = np.array(array, target, order="C")
     if target.kind in "iu" and not np.array_equal(copy, array):
         raise DTypeError(f"The value {array[copy != array].flat[0]} does not fit in {target}.")

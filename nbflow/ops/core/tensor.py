@@ -9,10 +9,14 @@ import numpy as np
 
 from nbflow import ops
 from nbflow.ir import dims, origin
-from nbflow.ir.errors import DTypeError
-from nbflow.ir.graph import Value
-from nbflow.ir.messages import name_of
-from nbflow.ir.types import Array
+from nbflow.ir.errors import DTypeError, ShapeError
+from nbflow.ir.graph import Node, Value
+from nbflow.ir.habits import misfit, refusing
+from nbflow.ir.messages import name_of, warn
+from nbflow.ir.traversal import ordered
+from nbflow.ir.types import Array, Type
+from nbflow.ops.core import numpy_protocols
+from nbflow.ops.core.foreign_names import FOREIGN_ATTRIBUTES
 
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -33,11 +37,28 @@ def _method(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _comparison(name: str) -> Callable[[object, object], Any]:
+    def compare(a: Any, b: Any) -> Any:
+        if isinstance(b, Tensor):
+            return _Comparison(name, a, b)
+        numbers = isinstance(b, int | float | list | np.ndarray | np.generic | dims.Size)
+        return getattr(ops, name)(a, b) if numbers else NotImplemented
+
+    return compare
+
+
+@refusing(FOREIGN_ATTRIBUTES)
 class Tensor(Value):
-    """A value in a graph. It has a shape and a type; it has numbers only when a session runs it."""
+    """A value in a graph. It has a shape and a type; it has numbers only when a session runs it.
+
+    Operators and NumPy's functions build more graph.
+
+    >>> x = nf.constant([1, 2, 3])
+    >>> nf.run(np.sum(x * x == 4)).item()
+    1
+    """
 
     __slots__ = ()
-    __array_ufunc__ = None  # makes `array * tensor` call our operator
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
@@ -67,6 +88,29 @@ class Tensor(Value):
     var = _method("var")
     std = _method("std")
     argmax = _method("argmax")
+    argmin = _method("argmin")
+    any = _method("any")
+    all = _method("all")
+    cumsum = _method("cumsum")
+    cumprod = _method("cumprod")
+    swapaxes = _method("swapaxes")
+    dot = _method("dot")
+    round = _method("round")
+    clip = clamp = _method("clip")
+
+    # PyTorch's methods that can mean only one thing.
+    abs = _method("abs")
+    exp = _method("exp")
+    log = _method("log")
+    sqrt = _method("sqrt")
+    square = _method("square")
+    tanh = _method("tanh")
+    sigmoid = _method("sigmoid")
+    relu = _method("relu")
+    softmax = _method("softmax")
+    log_softmax = _method("log_softmax")
+    detach = _method("stop_gradient")
+    unsqueeze = _method("expand_dims")
 
     @property
     def name(self) -> str:
@@ -87,9 +131,26 @@ class Tensor(Value):
         """The same as `nf.reshape(self, shape)`."""
         return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Tensor:
+    view = reshape
+
+    def ravel(self) -> Tensor:
+        """The elements on one axis."""
+        return ops.reshape(self, -1)
+
+    def permute(self, *axes: Any) -> Tensor:
         """The same as `nf.transpose(self, axes)`."""
         return ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """The same as `nf.transpose(self, axes)`. Two axes of more than two are exchanged."""
+        if len(axes) == 2 and self.ndim > 2:
+            return ops.swapaxes(self, *axes)
+        if axes in ((0, 1), (-2, -1)) and self.ndim == 2:
+            warn(
+                f"As in NumPy, transpose{axes} gives the new order of the axes, so it changes "
+                "nothing. To exchange them as in PyTorch, write x.T or x.swapaxes(0, 1)."
+            )
+        return self.permute(*axes)
 
     def __getitem__(self, index: Any) -> Tensor:
         from nbflow.ops.shapes.indexing import getitem
@@ -106,20 +167,29 @@ class Tensor(Value):
     def __pos__(self) -> Tensor:
         return self
 
+    def __len__(self) -> int:
+        return self._rows("take the length of", "Write x.shape[0], which works in arithmetic.")
+
     def __iter__(self) -> Iterator[Tensor]:
+        remedy = (
+            "Loop with nf.scan. If you meant to unpack a pair, this is one tensor: recurrent "
+            "layers give their state with return_state=True, and nf.argmax gives positions."
+        )
+        return (self[row] for row in range(self._rows("loop over", remedy)))
+
+    def _rows(self, action: str, remedy: str) -> int:
         if not self.shape:
-            raise DTypeError(f"Python cannot loop over {name_of(self)}: it is a scalar.")
-        return (self[row] for row in range(self.shape[0]))
+            raise DTypeError(f"Python cannot {action} {name_of(self)}: it is a scalar.")
+        if not isinstance(rows := self.shape[0], int):
+            raise _UnknownLengthError(
+                f"Python cannot {action} {name_of(self)}: its size {rows} is known only when the "
+                f"graph is fed.\n  {origin.current()}\n{remedy}"
+            )
+        return rows
 
     __hash__ = Value.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | list | np.ndarray | np.generic):
-            raise DTypeError(
-                f"== and != ask whether {name_of(self)} is the very same tensor as another. To "
-                "compare its elements with a number or an array, use nf.equal or nf.not_equal."
-            )
-        return self is other
+    __eq__ = _comparison("equal")
+    __ne__ = _comparison("not_equal")
 
     def __bool__(self) -> NoReturn:
         raise DTypeError(
@@ -129,29 +199,99 @@ class Tensor(Value):
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         raise DTypeError(
-            f"{name_of(self)} is a node in a graph and holds no numbers. Use the nf function of "
-            "the same name (nf.stack for a list of tensors), or fetch the numbers with nf.run."
+            f"{name_of(self)} is a node in a graph and holds no numbers.\n  {origin.current()}\n"
+            "Fetch them with nf.run, or use an op of nf (nf.stack for a list of tensors)."
         )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return numpy_protocols.call_ufunc(ops, ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return numpy_protocols.call_function(ops, function, args, dict(options))
 
     def __float__(self) -> NoReturn:
         self.__array__()
 
+    __int__ = __float__
+
+    def __format__(self, spec: str) -> str:
+        return self.__float__() if spec[-1:] in list("defg%") else format(str(self), spec)
+
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name} {dims.show(self.shape)} {self.dtype}>"
+        kind = "Variable" if isinstance(self, Variable) else "Tensor"
+        return f"<{kind} {self.name} {dims.show(self.shape)} {self.dtype}>"
+
+
+class _UnknownLengthError(ShapeError, TypeError):
+    """A `TypeError` too, which is how `len` tells Python that there is no length."""
+
+
+class _Comparison(Tensor):
+    """`a == b` or `a != b` for two tensors: element-wise, but true or false by identity.
+
+    `in`, `list.index` and dicts ask `==` whether two tensors are the same one, whatever their
+    shapes. So the node is built only when something reads this as a tensor.
+    """
+
+    __slots__ = ("_operands",)
+
+    def __init__(self, name: str, a: Tensor, b: Tensor) -> None:
+        self._operands = name, a, b
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        name, a, b = self._operands
+        return (a is b) == (name == "equal")
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute in Value.__slots__:
+            name, a, b = self._operands
+            built = getattr(ops, name)(a, b)
+            Value.__init__(self, built.node, 0, built.type)
+            self.node.outputs = (self,)
+        return object.__getattribute__(self, attribute)
 
 
 class Variable(Tensor):
     """State that persists between runs. Each session keeps its own value for it."""
 
-    __slots__ = ()
+    __slots__ = ("frozen",)
+
+    def __init__(self, node: Node, position: int, type_: Type) -> None:
+        super().__init__(node, position, type_)
+        self.frozen = False
+        """Whether trainers that are made from now on leave it alone. `module.freeze()` sets it."""
+
+    def __iadd__(self, change: Any) -> Tensor:
+        return self._not_in_place("+", change) + change
+
+    def __isub__(self, change: Any) -> Tensor:
+        return self._not_in_place("-", change) - change
+
+    def _not_in_place(self, sign: str, change: Any) -> Tensor:
+        """Warn at `w -= rate * gradient`, which trains in NumPy and PyTorch."""
+        nodes = ordered([change]) if isinstance(change, Tensor) else []
+        if isinstance(change, np.ndarray) or any(n.origin.role == "gradient" for n in nodes):
+            warn(
+                f"{sign}= builds a new tensor, and leaves the variable {name_of(self)} as it is. "
+                f"To change it, write nf.run(..., updates={{w: w {sign} change}})."
+            )
+        return self
 
     @property
     def initial(self) -> Array:
         """The value with which every session starts."""
-        value: Array = self.node.attrs["value"]
-        return value
+        return np.asarray(self.node.attrs["value"])  # a pretrained one is read from its file now
 
     @property
     def trainable(self) -> bool:
         """Whether an optimiser picks it up by default."""
-        return bool(self.node.attrs["trainable"])
+        return bool(self.node.attrs["trainable"]) and not self.frozen
+
+    @trainable.setter
+    def trainable(self, wanted: bool) -> None:
+        if wanted and not self.node.attrs["trainable"]:
+            raise misfit(
+                f"{name_of(self)} was not built as a trainable variable",
+                "Build it as a float with trainable=True, or name it in the trainer's variables=.",
+            )
+        self.frozen = not wanted

@@ -68,8 +68,8 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     """`x` where `condition` holds, else `y`. The branch not picked cannot spoil a gradient."""
     if isinstance(condition, bool):
         raise DTypeError(
-            f"where was given Python's {condition} as its condition. Between tensors, == asks "
-            "whether they are the same node; to compare their elements, use nf.equal."
+            f"where was given Python's {condition} as its condition. To compare the elements of "
+            "tensors, use == or nf.equal, and combine the results with &, | and ~."
         )
     return where_op(
         *broadcast_together("where", [cast(condition, BOOL), *promote("where", [x, y])])

@@ -1,0 +1,58 @@
+"""Attention masks, and the weights that attention gives each key."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nbflow.ir import dims
+from nbflow.ir.errors import DTypeError
+from nbflow.ir.messages import explain, shape_error, warn
+from nbflow.ops.core.promotion import broadcast_shape
+from nbflow.ops.core.sources import as_tensor, constant
+from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.elementwise.elementary import sqrt
+from nbflow.ops.elementwise.logic import where
+from nbflow.ops.neural.softmax import masked_softmax_op
+from nbflow.ops.shapes.ranges import offsets
+from nbflow.ops.shapes.views import expand_dims, swapaxes
+
+
+def attention_mask(op: str, mask: Any, scores: dims.Shape) -> Tensor:
+    """A user's mask, with axes that line up with the shape (..., queries, keys) of the `scores`.
+
+    Broadcasting lines up the last axes. A mask that has too few axes and starts with the batch's
+    dim, such as (batch, keys), is lined up at that dim instead.
+    """
+    allowed = as_tensor(mask)
+    if allowed.dtype.kind == "f":
+        remedy = "Write mask > 0 for a mask of 0 and 1, or nf.equal(mask, 0) for one of 0 and -inf."
+        raise DTypeError(explain(f"{op} needs a mask of bools", [allowed], remedy, types=True))
+    missing = len(scores) - allowed.ndim
+    if allowed.ndim > 1 and missing > 0 and allowed.shape[0] != 1:
+        first, batch, usual = allowed.shape[0], scores[0], scores[missing]
+        if first == batch and first != usual:
+            allowed = expand_dims(allowed, range(1, missing + 1))
+        elif first == batch or (isinstance(first, dims.Size) and first != usual):
+            rule = f"{op} cannot tell whether the mask starts with the batch, and takes it not to"
+            remedy = (
+                "Give it all its axes: mask[None] if examples share it, and mask[:, None] if each "
+                "has its own."
+            )
+            warn(explain(rule, [allowed], remedy).replace(", but ", ": ", 1))
+    if broadcast_shape([allowed.shape, scores]) is None:
+        rule = f"{op} needs a mask that broadcasts to the scores {dims.show(scores)}"
+        raise shape_error(rule, [as_tensor(mask)], "For padding, give it as (batch, keys).")
+    return allowed
+
+
+def attention_weights(q: Tensor, k: Tensor, allowed: Tensor | None, causal: bool) -> Tensor:
+    """`softmax(q @ k.T / sqrt(depth))` over the keys that a query may see, or else zeros."""
+    depth = q.shape[-1]
+    scale = max(depth, 1) ** -0.5 if isinstance(depth, int) else 1 / sqrt(constant(depth, q.dtype))
+    scores = q @ swapaxes(k, -1, -2) * scale
+    if causal:
+        scores = where(offsets(*scores.shape[-2:]) <= 0, scores, -math.inf)
+    if allowed is not None:
+        scores = where(allowed, scores, -math.inf)
+    return masked_softmax_op(scores, axes=(scores.ndim - 1,))
