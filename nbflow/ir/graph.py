@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbflow.ir import origin
+from nbflow.ir import limits, origin
 from nbflow.ir.types import Type
 
 Rule = Callable[..., Any]
@@ -47,6 +47,7 @@ class Value:
         self.node = node
         self.position = position
         self.shape, self.dtype = type_
+        limits.require_within_limits(self.shape)
         self.label: str | None = None
         """What the user calls it: the `name=` argument, or the Python name in a cell."""
 
@@ -90,6 +91,11 @@ class Op:
     """`picked(*values)`: for each input, a mask of the elements that are used, or `None`."""
     fault: Rule | None = None
     """`fault(node, element)`: the error to raise when a check fails."""
+    batch: Rule | None = None
+    """`batch(node, *values)`: the outputs of `node` for each entry of an added first axis.
+
+    At least one of `values` has that axis. Most ops leave this out, and get it from their kind.
+    """
     many: bool = False
     value_class: type[Value] = Value
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from nbflow.ir import origin
+from nbflow.ir import dims, origin
 from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.types import Array
 
@@ -48,6 +49,14 @@ def functions(node: Node) -> dict[str, Function]:
     return {name: attr for name, attr in node.attrs.items() if isinstance(attr, Function)}
 
 
+def everywhere(nodes: Iterable[Node]) -> Iterator[Node]:
+    """`nodes`, and the nodes in their bodies at any depth."""
+    for node in nodes:
+        yield node
+        for function in functions(node).values():
+            yield from everywhere(ordered(function.results))
+
+
 def rebuild(
     node: Node, inputs: tuple[Value, ...], attrs: Mapping[str, Any] | None = None
 ) -> tuple[Value, ...]:
@@ -84,6 +93,26 @@ def inline(function: Function, arguments: Sequence[Value]) -> list[Value]:
     """The results of `function`, built on `arguments`."""
     bound = dict(zip(function.parameters, arguments, strict=True))
     return rewrite(function.results, replacements=bound)
+
+
+def resized(node: Node, sizes: Mapping[str, dims.Dim]) -> dict[str, Any] | None:
+    """The attributes of `node` with other `sizes` for some symbols; `None` if none occurs."""
+
+    def fill(attr: Any) -> Any:
+        if isinstance(attr, dims.Size):
+            return dims.substitute(attr, sizes) if dims.symbols(attr) & sizes.keys() else attr
+        if isinstance(attr, Function):
+            old, split = [*attr.parameters, *attr.results], len(attr.parameters)
+            new = rewrite(old, lambda n, inputs: rebuild(n, inputs, resized(n, sizes)))
+            filled = Function(tuple(new[:split]), tuple(new[split:]))
+            return attr if all(map(operator.is_, new, old)) else filled
+        if type(attr) is tuple:
+            items = tuple(map(fill, attr))
+            return attr if all(map(operator.is_, items, attr)) else items
+        return attr
+
+    attrs = {name: fill(attr) for name, attr in node.attrs.items()} if sizes else {}
+    return None if all(map(operator.is_, attrs.values(), node.attrs.values())) else attrs
 
 
 def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbflow.ir import origin
+from nbflow.ir import habits, origin
 from nbflow.ir.graph import Kind, Rule, Value
+from nbflow.ir.messages import counted
 from nbflow.ir.types import DType, Type
 from nbflow.ops.core.promotion import Domain, broadcast_together, common_shape, promote
 from nbflow.ops.core.record import TensorOp, like_first
@@ -21,9 +22,15 @@ class Elementwise(TensorOp):
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Tensor:
         assert self.scalar
-        arity = self.scalar.__code__.co_argcount - len(attrs)
-        if len(inputs) != arity:
-            raise TypeError(f"{self.name} takes {arity} operands, but {len(inputs)} were given.")
+        code = self.scalar.__code__
+        if unknown := attrs.keys() - code.co_varnames[: code.co_argcount]:
+            raise habits.misfit(f"{self.name} has no argument {min(unknown)}")
+        if len(inputs) != (arity := code.co_argcount - len(attrs)):
+            raise habits.misfit(
+                f"{self.name} takes {counted(arity, 'operand')}, but {len(inputs)} were given",
+                f"To pass the function itself, as to a Sequential, write nf.{self.name}."
+                * (not inputs),
+            )
         with origin.inheriting(origin.of_call(self.name)):
             operands = broadcast_together(self.name, promote(self.name, inputs, self.takes))
             return super().__call__(*operands, **attrs)
@@ -53,10 +60,16 @@ def elementwise(
 
 
 def composite(
-    name: str, *, reference: Rule, expand: Rule, vjp: Rule | None, infer: Rule = like_first
+    name: str,
+    *,
+    reference: Rule,
+    expand: Rule,
+    vjp: Rule | None,
+    infer: Rule = like_first,
+    batch: Rule | None = None,
 ) -> TensorOp:
     """An op that is one node in a picture and has its own gradient, but compiles as other ops."""
-    return TensorOp(name, Kind.COMPOSITE, infer, reference, vjp, expand=expand)
+    return TensorOp(name, Kind.COMPOSITE, infer, reference, vjp, expand=expand, batch=batch)
 
 
 def check(name: str, *, reference: Rule, scalar: Rule, fault: Rule) -> TensorOp:

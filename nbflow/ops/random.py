@@ -14,10 +14,13 @@ import numpy as np
 
 from nbflow.ir import dims
 from nbflow.ir.errors import DTypeError, GraphError
-from nbflow.ir.types import FLOAT32, INT32, INT64, UINT32, DType, Type, as_dtype
+from nbflow.ir.graph import Node
+from nbflow.ir.types import FLOAT32, INT32, INT64, UINT32, Array, DType, Type, as_dtype
 from nbflow.ops.core import seeds
+from nbflow.ops.core.batching import with_axis
 from nbflow.ops.core.modes import if_training, tick
 from nbflow.ops.core.promotion import cast, promote
+from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.scopes import scope
 from nbflow.ops.core.sources import checked_shape, constant_op, full_like, iota_op, ones_like
 from nbflow.ops.core.tensor import Tensor
@@ -51,17 +54,33 @@ def _word(counter: Any, key: Any, word: int) -> Any:
 
 hash_op = elementwise("hash", takes="bits", gives=INT32, reference=_word, scalar=_word)
 
-draw_op = composite(
+
+def _draw(key: Array, tick: Array, *, shape: tuple[int, ...], word: int) -> Any:
+    own = shape[key.ndim :]
+    keys = np.reshape(key + tick, key.shape + (1,) * len(own))
+    return _word(np.arange(math.prod(own)).reshape(own), keys, word)
+
+
+def _expand_draw(key: Tensor, tick: Tensor, *, shape: dims.Shape, word: int) -> Tensor:
+    own = shape[key.ndim :]
+    keys = reshape(key + tick, key.shape + (1,) * len(own)) if key.ndim else key + tick
+    return hash_op(reshape(iota_op(size=dims.count(own)), own), keys, word=word)
+
+
+def _batch_draw(node: Node, *values: Tensor, shape: dims.Shape, word: int) -> Tensor:
+    key, tick = with_axis(node, values)
+    return draw_op(key, tick, shape=(key.shape[0], *shape), word=word)
+
+
+draw_op: TensorOp = composite(
     "draw",
     infer=lambda key, tick, shape, word: Type(shape, INT32),
-    reference=lambda key, tick, shape, word: _word(
-        np.arange(math.prod(shape)).reshape(shape), key + tick, word
-    ),
-    expand=lambda key, tick, shape, word: hash_op(
-        reshape(iota_op(size=dims.count(shape)), shape), key + tick, word=word
-    ),
+    reference=_draw,
+    expand=_expand_draw,
     vjp=None,
+    batch=_batch_draw,
 )
+"""Random words. `key` and `tick` are scalars, or under `vmap` have the first dims of `shape`."""
 
 
 def _words(shape: Any, seed: int | None, count: int) -> list[Tensor]:

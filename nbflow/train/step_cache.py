@@ -14,7 +14,7 @@ from nbflow.support.lru import recall
 from nbflow.train.data.forms import Batches, Columns, Table
 from nbflow.train.data.sources import OnDevice, Source, drop_idle, open_source, put_all
 from nbflow.train.objective import Objective
-from nbflow.train.parallel import spread
+from nbflow.train.parallel import spread_rows
 from nbflow.train.step_log import GPU_RING, RING, StepLog
 from nbflow.train.steps import Inference, Training
 
@@ -94,7 +94,10 @@ class StepCache:
         objective = self.objective
         if self.devices:
             batched = source.batched or objective.inputs(source.whole)
-            objective = spread(objective, batched, source.whole, self.devices)
+            results = [objective.loss, *objective.metrics.values()]
+            loss, *metrics = spread_rows(results, batched, source.whole, self.devices)
+            named = dict(zip(objective.metrics, metrics, strict=True))
+            objective = Objective(loss, named, objective.optimizer, list(objective.gradients))
         return Training(objective, self.log, source)
 
     def _kept(self, purpose: Hashable, source: Source, build: Callable[[Source], _T]) -> _T:

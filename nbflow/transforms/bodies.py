@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 from nbflow import ops
@@ -15,6 +15,7 @@ from nbflow.ir.types import BOOL, DType
 from nbflow.ops.core import modes
 from nbflow.ops.core.sources import as_tensor, placeholder_op
 from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.views import broadcast_op
 from nbflow.support import trees
 
 _TICK_STRIDE = 0x5851F42D4C957F2D
@@ -25,7 +26,7 @@ class Trace:
     """Marks where a body starts: nodes built later are in it, and older ones are captured."""
 
     def __init__(self) -> None:
-        self._outside = OlderThan(next_serial())
+        self.outside = OlderThan(next_serial())
 
     def close(
         self, parameters: Sequence[Value], results: Sequence[Value]
@@ -34,16 +35,16 @@ class Trace:
         own = set(parameters)
         captures = [
             value
-            for value in values_read(results, self._outside)
-            if value not in own and (value in self._outside or value.node.op.kind is Kind.INPUT)
+            for value in values_read(results, self.outside)
+            if value not in own and (value in self.outside or value.node.op.kind is Kind.INPUT)
         ]
         return abstracted(parameters, captures, results), captures
 
     def redrawn(self, results: Sequence[Value], iteration: Tensor) -> list[Value]:
         """`results`, with the random draws made since the trace began depending on `iteration`."""
-        ticks = [n.outputs[0] for n in ordered(results, self._outside) if n.op is modes.tick]
+        ticks = [n.outputs[0] for n in ordered(results, self.outside) if n.op is modes.tick]
         fresh = {tick: ops.multiply(tick, _TICK_STRIDE) + (iteration + 1) for tick in ticks}
-        return rewrite(results, replacements=dict(fresh.items()), keep=self._outside)
+        return rewrite(results, replacements=dict(fresh.items()), keep=self.outside)
 
 
 def values_read(results: Sequence[Value], given: Container[Value] = ()) -> list[Value]:
@@ -119,7 +120,7 @@ def leaves_like(rule: str, expected: Any, given: Any) -> list[Any]:
         nested = isinstance(a, dict | list | tuple) or isinstance(b, dict | list | tuple)
         if nested or (a is None) != (b is None):
             raise GraphError(
-                f"{rule}, but one is {_outline(expected)} and the other is {_outline(given)}.\n"
+                f"{rule}, but one is {outline(expected)} and the other is {outline(given)}.\n"
                 f"  {origin.current()}\nGive both the same tuples, lists and dict keys."
             )
         return b
@@ -127,9 +128,25 @@ def leaves_like(rule: str, expected: Any, given: Any) -> list[Any]:
     return trees.flatten(aligned(expected, given))[0]
 
 
-def _outline(tree: Any) -> str:
+def outline(tree: Any) -> str:
+    """The structure of a tree, for a message."""
     leaves, structure = trees.flatten(tree)
     return repr(trees.unflatten(structure, [...] * len(leaves))).replace("Ellipsis", "tensor")
+
+
+def tensors_in(op: str, tree: Any) -> tuple[list[Tensor], Hashable]:
+    """The leaves and the structure of a user's tensor, or tree of tensors."""
+    leaves, structure = trees.flatten(tree)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            remedy = " Call it on an input, and pass the result." * callable(leaf)
+            raise DTypeError(f"{op} needs tensors, but was given a {type(leaf).__name__}.{remedy}")
+    return leaves, structure
+
+
+def held_to(x: Any, shape: dims.Shape) -> Tensor:
+    """`x` under other names for its sizes. A run checks that they are equal."""
+    return x if x.shape == shape else broadcast_op(x, shape=shape, axes=())
 
 
 def beside(value: Any, peers: Iterable[Any]) -> Tensor:

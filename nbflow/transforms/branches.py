@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from nbflow.ir.graph import Function, Kind, Value
+from nbflow import ops
+from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.messages import warn
-from nbflow.ir.traversal import interpret
+from nbflow.ir.traversal import everywhere, inline, interpret, ordered
 from nbflow.ir.types import Array, Type
+from nbflow.ops.core.batching import added_size, mapped
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.shapes.gather_scatter import gather_op
 from nbflow.support import trees
 from nbflow.transforms import bodies
+from nbflow.transforms.batching import batched_function, lifted
 from nbflow.transforms.gradients import backpropagate, or_zeros
 
 _RULE = "cond needs both branches to return the same"
+_RISKY = (Kind.CHECK, Kind.HOST, Kind.WHILE)
 
 
 def cond(
@@ -24,6 +29,10 @@ def cond(
     """`if_true(*operands)` if the scalar `pred` holds, else `if_false(*operands)`.
 
     Only that branch runs. Both return tensors, or tuples, lists and dicts of them, that match.
+
+    >>> x = nf.constant(-4.0)
+    >>> float(nf.run(nf.cond(x > 0, nf.sqrt, nf.square, x)))
+    16.0
     """
     bodies.require_functions("cond", if_true=if_true, if_false=if_false)
     if isinstance(pred, bool):
@@ -92,5 +101,46 @@ def _vjp(
     return [None, *map(found.get, parameters)]
 
 
-cond_op = TensorOp("cond", Kind.COND, _infer, _reference, _vjp, many=True)
+def _batch(node: Node, *values: Tensor, if_true: Function, if_false: Function) -> Any:
+    flags, size = mapped(node, values), added_size(node, values)
+    if flags[0]:
+        return lifted(cond_op, flags, _by_row).outputs(*values, **node.attrs)
+    both = if_true._replace(results=if_true.results + if_false.results)
+    new = batched_function(both, flags[1:], size)
+    # A result has the new axis in both branches, or in neither.
+    pairs = zip(*(branch.results for branch in new.split(len(node.outputs))), strict=True)
+    shapes = [max(a.shape, b.shape, key=len) for a, b in pairs] * 2
+    results = tuple(map(ops.broadcast_to, new.results, shapes))
+    return _apply(values[0], values[1:], new._replace(results=results))
+
+
+def _by_row(flags: Tensor, *operands: Tensor, if_true: Function, if_false: Function) -> Any:
+    """A cond whose rows may disagree: both branches run, and each row picks its result."""
+    trues, falses = _for_rows(flags, if_true, operands), _for_rows(~flags, if_false, operands)
+    return [
+        ops.where(ops.expand_dims(flags, range(1, a.ndim)), a, b)
+        for a, b in zip(trues, falses, strict=True)
+    ]
+
+
+def _for_rows(taken: Tensor, branch: Function, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The results of `branch` for all rows. They mean something only where it is `taken`.
+
+    A branch that can fail, call Python or loop for ever never sees the other rows. They are
+    replaced by a row that takes it, and if there is none, it does not run.
+    """
+    (size,) = taken.shape
+    flags = [x.ndim > own.ndim for x, own in zip(operands, branch.parameters, strict=True)]
+    new = batched_function(branch, flags, size)
+    shapes = [(size, *y.shape) for y in branch.results]
+    results = tuple(map(ops.broadcast_to, new.results, shapes))
+    if all(node.op.kind not in _RISKY for node in everywhere(ordered(results))):
+        return cast(list[Tensor], inline(new._replace(results=results), operands))
+    rows = ops.where(taken, ops.arange(size), ops.argmax(taken))
+    safe = [gather_op(x, rows) if flag else x for x, flag in zip(operands, flags, strict=True)]
+    both = new._replace(results=(*results, *map(ops.zeros_like, results)))
+    return _apply(ops.any(taken), safe, both)
+
+
+cond_op: TensorOp = TensorOp("cond", Kind.COND, _infer, _reference, _vjp, batch=_batch, many=True)
 """Its inputs are the predicate and the operands. Both branches have the same parameters."""

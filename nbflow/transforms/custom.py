@@ -12,7 +12,7 @@ from nbflow.ir.graph import Function, Kind, Value
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.traversal import inline, interpret, ordered
 from nbflow.ir.types import Type
-from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.record import UserOp
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
 from nbflow.support import trees
@@ -25,10 +25,17 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     The decorated function returns `y` alone. `y` may be a tuple of tensors, and then so is `g`.
     A gradient may be `None`. Keyword arguments reach `fn` as they are, and get no gradient.
+
+    >>> @nf.custom_gradient
+    ... def straight_through(x):
+    ...     return nf.round(x), lambda g: g
+    >>> x = nf.constant(1.3)
+    >>> [float(v) for v in nf.run([straight_through(x), nf.grad(straight_through(x), x)])]
+    [1.0, 1.0]
     """
     bodies.require_functions("custom_gradient", fn=fn)
     name = getattr(fn, "__name__", "custom_gradient")
-    op = TensorOp(
+    op = UserOp(
         name,
         Kind.COMPOSITE,
         _infer,
@@ -43,7 +50,8 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         xs = [bodies.beside(x, arguments) for x in arguments]
         trace = bodies.Trace()
         own = [bodies.parameter(x, x.label) for x in xs]
-        returned = fn(*own, **options)
+        # Not `fn`: autoreload can update a function's attributes, but not its closure.
+        returned = apply.__wrapped__(*own, **options)
         if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
             raise GraphError(
                 f"{name} has a custom gradient, so it has to return a pair (y, vjp) in which vjp "

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 from nbflow import ops
 from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError
 from nbflow.ir.graph import Kind, Node, Value
-from nbflow.ir.messages import explain, shape_error
+from nbflow.ir.messages import explain, lines_of, name_of, shape_error, warn
 from nbflow.ir.traversal import ordered
 from nbflow.ops.core.promotion import promote
 from nbflow.ops.core.sources import as_tensor
@@ -19,6 +19,8 @@ from nbflow.support.garbage import collector_paused
 
 CARRY_MASKS = (Kind.ELEMENTWISE, Kind.CHECK, Kind.VIEW, Kind.WINDOW)
 """The kinds of op through which the mask of a `where` is followed back."""
+
+_PICKING = (Kind.WINDOW, Kind.INDEXED)
 
 
 class _Cotangent(NamedTuple):
@@ -34,9 +36,52 @@ def grad(y: Tensor, wrt: Any, upstream: Any = None) -> Any:
 
     `y` is a scalar, unless `upstream` gives its incoming gradient. Each gradient has the shape and
     type of its tensor, and is zero where `y` does not depend on it.
+
+    >>> x = nf.constant([1.0, 2.0])
+    >>> nf.run(nf.grad(nf.sum(x**3), x)).tolist()
+    [3.0, 12.0]
     """
     xs, structure = trees.flatten(wrt)
-    return trees.unflatten(structure, or_zeros(gradients_or_none(y, xs, upstream), xs))
+    found = gradients_or_none(y, xs, upstream)
+    if unreached := [x for x, g in zip(xs, found, strict=True) if g is None]:
+        warn_of_lookalikes("grad", "its gradient is zero", [as_tensor(y)], unreached)
+    return trees.unflatten(structure, or_zeros(found, xs))
+
+
+def warn_of_lookalikes(op: str, outcome: str, ys: Sequence[Value], xs: Sequence[Value]) -> None:
+    """Warn of each of `xs` that seems to be a part of the graph of `ys`, but is a node beside it.
+
+    That is a new slice or view of a tensor which `ys` use whole, such as `w[0]`, or an expression
+    that was written out a second time, such as a second call of a layer.
+    """
+    if not (xs := [x for x in xs if x.node.op.kind is not Kind.INPUT]):
+        return
+    nodes = ordered(ys)
+    inside = {y for node in nodes for y in node.outputs}
+    whole = {*ys, *(x for node in nodes if node.op.kind not in _PICKING for x in node.inputs)}
+    twins: dict[Node, int] = {}
+    for x in (x for x in xs if x not in inside):
+        source = x
+        while source not in inside and source.node.op.kind in (Kind.VIEW, *_PICKING):
+            source = source.node.inputs[0]
+        twins = twins or _numbered(ordered([*ys, *xs]))
+        if source in whole or any(twins[x.node] == twins[node] for node in nodes):
+            warn(
+                f"{op} was given {name_of(x)}, but the result is not computed from that tensor, so "
+                f"{outcome}.\n{lines_of([x])}\nEach slice and each call makes a new tensor. Use "
+                "the very one that went into the result, or use the whole and slice afterwards."
+            )
+
+
+def _numbered(nodes: Sequence[Node]) -> dict[Node, int]:
+    """A number for each node, which those share that compute the same from the same."""
+    numbers: dict[Node, int] = {}
+    known: dict[Hashable, int] = {}
+    for node in nodes:
+        inputs = tuple((numbers[x.node], x.position) for x in node.inputs)
+        key = node if node.op.kind is Kind.INPUT else (node.op, inputs, *node.attrs.items())
+        numbers[node] = known.setdefault(key, len(known))
+    return numbers
 
 
 def gradients_or_none(y: Any, xs: Sequence[Tensor], upstream: Any = None) -> list[Tensor | None]:

@@ -12,10 +12,11 @@ from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError, GraphError, ShapeError
 from nbflow.ir.graph import Kind
 from nbflow.ir.types import Array, DType, Type, as_dtype, default_float
-from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.record import TensorOp, UserOp
 from nbflow.ops.core.sources import checked_shape
 from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import bodies
+from nbflow.transforms.gradients import or_zeros
 
 
 def numpy_op(
@@ -31,6 +32,11 @@ def numpy_op(
     `infer(*shapes)` gives the shape of the result; by default it is that of the first operand.
     `vjp(g, y, *xs)`, also in NumPy, returns the gradient of each operand, or `None` for one.
     The result has the type `dtype`, or else that of the first float operand, or else the default.
+
+    >>> cube = nf.numpy_op("cube", lambda x: x**3, vjp=lambda g, y, x: g * 3 * x**2)
+    >>> x = nf.constant(2.0)
+    >>> float(nf.run(nf.grad(cube(x), x)))
+    12.0
     """
     optional = {key: fn for key, fn in {"infer": infer, "vjp": vjp}.items() if fn is not None}
     bodies.require_functions("numpy_op", forward=forward, **optional)
@@ -52,23 +58,51 @@ def numpy_op(
         call = _Call(f"The vjp of {name}", where, "A gradient has the shape of its operand.")
         return call.gradients(call.run(vjp, (g, y, *xs)), xs)
 
-    def refuse_second_order(*arguments: Any, where: origin.Origin, **attrs: Any) -> Any:
-        raise GraphError(
-            f"{name} has no second derivative, because its vjp is in NumPy.\n  {where}\n"
-            "Wrap it in nf.custom_gradient, and write the vjp there with tensors."
-        )
+    def compute_tangent(*arrays: Array, where: origin.Origin) -> list[Array]:
+        """The Jacobian times the tangents, a row at a time: the vjp is all that there is."""
+        count = len(arrays) // 2
+        tangents, (y, *xs) = arrays[:count], arrays[count:]
+        result, unit = np.empty_like(y), np.zeros_like(y)
+        for at in np.ndindex(y.shape):
+            unit[at] = 1
+            result[at] = sum(map(np.vdot, compute_gradients(unit, y, *xs, where=where), tangents))
+            unit[at] = 0
+        return [result]
 
-    op = TensorOp(str(name), Kind.HOST, _infer, compute, pull_back)
-    backward = TensorOp(
+    def transposed(other: Callable[[], TensorOp]) -> Callable[..., Any]:
+        """The gradient and the tangent are linear in what comes in, and each other's gradient."""
+
+        def rule(gs: Any, ys: Any, *inputs: Tensor, needed: Any, where: origin.Origin) -> Any:
+            linear = 1 if other() is tangent else len(inputs) // 2
+            if any(needed[linear:]):
+                raise GraphError(
+                    f"{name} has no second derivative, because its vjp is in NumPy.\n  {where}\n"
+                    "Wrap it in nf.custom_gradient, and write the vjp there with tensors."
+                )
+            shares = other().outputs(*or_zeros(gs, ys), *inputs[linear:], where=where)
+            return [*shares, *[None] * (len(inputs) - linear)]
+
+        return rule
+
+    op = UserOp(str(name), Kind.HOST, _infer, compute, pull_back)
+    backward: TensorOp = TensorOp(
         f"{name}_vjp",
         Kind.HOST,
         lambda g, y, *xs, where: [x.type for x in xs],
         compute_gradients,
-        refuse_second_order,
+        transposed(lambda: tangent),
+        many=True,
+    )
+    tangent: TensorOp = TensorOp(
+        f"{name}_jvp",
+        Kind.HOST,
+        lambda *inputs, where: [inputs[len(inputs) // 2].type],
+        compute_tangent,
+        transposed(lambda: backward),
         many=True,
     )
 
-    def apply(*operands: Any) -> Tensor:
+    def build(*operands: Any) -> Tensor:
         xs = [bodies.beside(x, operands) for x in operands]
         shapes = [x.shape for x in xs]
         shape = checked_shape(infer(*shapes)) if infer else next(iter(shapes), ())
@@ -76,6 +110,13 @@ def numpy_op(
         result = floats if dtype is None else as_dtype(dtype)
         return op(*xs, shape=shape, dtype=result, where=origin.current())
 
+    def apply(*operands: Any) -> Tensor:
+        result: Tensor = vars(apply)["build"](*operands)
+        return result
+
+    # autoreload updates the attributes of the functions that belong to a module, not closures.
+    vars(apply)["build"] = build
+    apply.__module__ = origin.user_frame().f_globals.get("__name__", __name__)
     apply.__name__, apply.__doc__ = str(name), forward.__doc__
     return apply
 

@@ -7,7 +7,6 @@ rest. What it saves are ordinary outputs, so the gradient can be differentiated 
 from __future__ import annotations
 
 import functools
-import string
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -166,6 +165,6 @@ def _products_and_others(
 
 def _over_all_rows(product: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """The sum of `product` over all iterations, from the stacks of its factors."""
-    of_a, of_b, of_result = product.node.attrs["subscripts"]
-    time = next(letter for letter in string.ascii_letters if letter not in of_a + of_b)
+    of_a, of_b, of_result = subscripts = product.node.attrs["subscripts"]
+    time = subscripts.spare()
     return contract(f"{time}{of_a},{time}{of_b}->{of_result}", a, b)

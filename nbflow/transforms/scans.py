@@ -11,17 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from nbflow import ops
 from nbflow.ir import dims, origin
 from nbflow.ir.errors import GraphError, ShapeError
-from nbflow.ir.graph import Function, Kind, Value
+from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.messages import shape_error
 from nbflow.ir.traversal import inline, interpret, ordered
 from nbflow.ir.types import Array, Type
+from nbflow.ops.core.batching import added_size, mapped
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import as_tensor, iota_op
 from nbflow.ops.core.tensor import Tensor
 from nbflow.support import trees
 from nbflow.transforms import bodies
+from nbflow.transforms.batching import batched_loop_body
 from nbflow.transforms.carries import Carry
 from nbflow.transforms.gradients import CARRY_MASKS
 from nbflow.transforms.scan_gradient import Scan, scan_gradient, worth_saving
@@ -38,6 +41,10 @@ def scan(
 
     `init`, `xs` and `y` are tensors, or tuples, lists and dicts of them, or `None`. Without `xs`,
     give `length`. With `reverse`, the loop starts at the last row; `ys` stay in the rows' order.
+
+    >>> last, totals = nf.scan(lambda total, x: (total + x, total + x), 0.0, np.arange(4.0))
+    >>> nf.run(totals).tolist()
+    [0.0, 1.0, 3.0, 6.0]
     """
     bodies.require_functions("scan", fn=fn)
     given, structure = trees.flatten(xs)
@@ -156,4 +163,22 @@ def _vjp(gs: Any, outputs: Any, *inputs: Tensor, needed: Sequence[bool], **attrs
     return scan_gradient(Scan.of(inputs, **attrs), outputs, gs, needed, apply)
 
 
-scan_op = TensorOp("scan", Kind.SCAN, _infer, _reference, _vjp, many=True)
+def _batch(node: Node, *values: Tensor, **attrs: Any) -> list[Value]:
+    """One loop over a batched body. In sequences and stacks, time has to come first."""
+    loop, split = Scan.of(values, **attrs), attrs["carries"]
+    flags, size = mapped(node, values), added_size(node, values)
+    body = batched_loop_body(loop.body, flags, size, split)
+    pairs = zip(loop.carries, body.parameters, strict=False)
+    carries = [ops.broadcast_to(x, like.shape) for x, like in pairs]
+    sequences = [
+        ops.swapaxes(x, 0, 1) if flag else x
+        for x, flag in zip(loop.sequences, flags[split:], strict=False)
+    ]
+    outputs = apply(loop._replace(body=body, carries=carries, sequences=sequences))
+    stacks = zip(outputs[split:], node.outputs[split:], strict=True)
+    return outputs[:split] + [
+        ops.swapaxes(y, 0, 1) if y.ndim > old.ndim else y for y, old in stacks
+    ]
+
+
+scan_op = TensorOp("scan", Kind.SCAN, _infer, _reference, _vjp, batch=_batch, many=True)

@@ -32,6 +32,7 @@ class Row(NamedTuple):
     inputs: tuple[Input, ...]
     numpy: Callable | None
     random: bool
+    onnx: bool
 
     def arrays(self, n=5, floats="float64"):
         random = np.random.default_rng(n)
@@ -46,9 +47,9 @@ class Row(NamedTuple):
 ROWS: list[Row] = []
 
 
-def row(name, fn, *inputs, numpy=None, random=False):
+def row(name, fn, *inputs, numpy=None, random=False, onnx=True):
     inputs = tuple(each if isinstance(each, Input) else Input(each) for each in inputs)
-    ROWS.append(Row(name, fn, inputs, numpy, random))
+    ROWS.append(Row(name, fn, inputs, numpy, random, onnx))
 
 
 def both(name, fn, *inputs):
@@ -188,6 +189,20 @@ row(
 row("sigmoid_cross_entropy", nf.sigmoid_cross_entropy, M, Input(M, 0, 1))
 row("mean_squared_error", nf.mean_squared_error, M, M, numpy=lambda a, b: np.mean((a - b) ** 2))
 row("accuracy", nf.accuracy, M, ints(("n",), 0, 3))
+row(
+    "softmax_cross_entropy with options",
+    lambda x, i, w: nf.softmax_cross_entropy(x, i, ignore_index=0, weight=w, reduction="sum"),
+    M,
+    ints(("n",), 0, 3),
+    Input(V, 0.3, 2),
+)
+row(
+    "softmax_cross_entropy, smoothed",
+    lambda x, i: nf.softmax_cross_entropy(x, i, label_smoothing=0.1, reduction="none"),
+    CUBE,
+    ints(M, 0, 4),
+)
+row("accuracy of one column", nf.accuracy, ("n", 1), ints(("n",), 0, 2))
 
 row("dropout", lambda x: nf.dropout(x, keep_prob=0.6, seed=1), M)
 row("dropout, plain", lambda x: nf.dropout(x, keep_prob=0.6, inverted=False, seed=1), M)

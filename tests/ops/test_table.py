@@ -11,6 +11,7 @@ from nbflow.compiler import passes
 from nbflow.ir import dims
 from nbflow.ir.graph import Kind, Op
 from nbflow.ir.traversal import functions, ordered
+from nbflow.transforms import whiles
 from tests.ops import table
 
 rows = pytest.mark.parametrize("row", table.ROWS, ids=lambda row: row.name)
@@ -111,12 +112,12 @@ def test_every_op_has_a_row():
     from nbflow.ops.core import modes
 
     used = {modes.track, modes.require_finite}  # these act on a step; see tests/nn and tests/train
+    used.add(whiles._backwards_op)  # only a step on the way to a jvp; see tests/transforms
     for row in table.ROWS:
         xs, y = row.build()
         results = with_derivatives(xs, y, 2)
         used.update(ops_under(results))
-        if row.random:
-            used.update(ops_under(passes.expand(passes.specialise(results, {"n": 2}))))
+        used.update(ops_under(passes.expand(passes.specialise([y], {"n": 2}))))
     modules = [
         importlib.import_module(found.name)
         for package in (nf.ops, nf.transforms)

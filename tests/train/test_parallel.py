@@ -5,8 +5,7 @@ import pytest
 
 import nbflow as nf
 from nbflow.ir.traversal import ordered
-from nbflow.train.objective import Objective
-from nbflow.train.parallel import spread
+from nbflow.train.parallel import spread_rows
 from tests.train.models import AtStep, Model, assert_same_run
 
 CPUS = ["cpu:0", "cpu:1", "cpu:2"]
@@ -75,6 +74,11 @@ MODELS = {
     "einsum": lambda: rows_that_meet(lambda h: nf.einsum("bi,cj->bj", h, h)),
     "size": lambda: rows_that_meet(lambda h: h / h.shape[0]),
     "positions": lambda: rows_that_meet(lambda h: h * nf.arange(h.shape[0])[:, None]),
+    "picked by row": lambda: rows_that_meet(
+        lambda h: h * h[nf.arange(h.shape[0]), nf.argmax(h, 1)][:, None]
+    ),
+    "rows by number": lambda: rows_that_meet(lambda h: h[nf.arange(h.shape[0]) // 2]),
+    "a column by the count": lambda: rows_that_meet(lambda h: h * h[:, h.shape[0] % 4, None]),
     "noise": lambda: rows_that_meet(lambda h: nf.dropout(h, keep_prob=0.5)),
 }
 
@@ -96,8 +100,7 @@ def test_any_model_learns_the_same_even_where_rows_meet(name):
 @pytest.mark.parametrize("name", ["convolution", "LSTM", "attention"])
 def test_the_heavy_work_is_on_every_device(name):
     x, logits, _ = MODELS[name]()
-    objective = Objective(nf.mean(logits), {}, nf.optim.SGD(0.1), None)
-    nodes = ordered([spread(objective, [x], (), CPUS).loss])
+    nodes = ordered(spread_rows([nf.mean(logits)], [x], (), CPUS))
     heavy = [
         n for n in nodes if any(k in n.op.name for k in ("matmul", "conv", "scan", "attention"))
     ]

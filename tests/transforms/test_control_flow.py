@@ -53,7 +53,7 @@ def test_only_the_branch_taken_runs(session, at, value, slope):
 @pytest.mark.parametrize(("limit", "expected"), [(None, 192), (50, 192), (2, 12), (0, 3)])
 def test_a_while_loop(session, limit, expected):
     x = nf.placeholder(())
-    y = nf.while_loop(lambda v: v < 100, lambda v: 2 * v, x, limit)
+    y = nf.while_loop(lambda v: v < 100, lambda v: 2 * v, x, limit, warn=False)
     assert session.run(y, {x: 3}) == expected
     if limit is None:
         with pytest.raises(nf.GraphError, match="max_steps"):

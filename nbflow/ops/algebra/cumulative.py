@@ -17,6 +17,7 @@ from nbflow.ir.graph import Rule
 from nbflow.ir.types import INT64, Array
 from nbflow.ops.algebra.reductions import Axes, reduce, reduction
 from nbflow.ops.core.axes import one_axis
+from nbflow.ops.core.batching import along_axes
 from nbflow.ops.core.promotion import cast
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import as_tensor
@@ -35,7 +36,7 @@ def _delayed(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
 
 
 def _doublings(x: Tensor, axis: int) -> Iterator[int]:
-    return (1 << level for level in range((x.sizes[axis] - 1).bit_length()))
+    return (1 << level for level in range((int(x.shape[axis]) - 1).bit_length()))
 
 
 def _running(combine: Rule, neutral: int, x: Tensor, axis: int) -> Tensor:
@@ -69,12 +70,17 @@ def _vjp_recurrence(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *, axis: int) ->
 
 
 recurrence_op: TensorOp = composite(
-    "recurrence", reference=_recurrence, expand=_expand_recurrence, vjp=_vjp_recurrence
+    "recurrence",
+    reference=_recurrence,
+    expand=_expand_recurrence,
+    vjp=_vjp_recurrence,
+    batch=along_axes,
 )
 """`y[i] = a[i] * y[i - 1] + b[i]`."""
 
 cumsum_op: TensorOp = composite(
     "cumsum",
+    batch=along_axes,
     reference=lambda x, axis: np.cumsum(x, axis),
     expand=lambda x, axis: _running(operator.add, 0, x, axis),
     vjp=lambda g, y, x, axis: flip(cumsum_op(flip(g, axis), axis=axis), axis),
@@ -82,6 +88,7 @@ cumsum_op: TensorOp = composite(
 
 cumprod_op = composite(
     "cumprod",
+    batch=along_axes,
     reference=lambda x, axis: np.cumprod(x, axis),
     expand=lambda x, axis: _running(operator.mul, 1, x, axis),
     vjp=lambda g, y, x, axis: _delayed(y, axis, 1, 1) * _carried_back(x, g, axis),

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import string
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbflow.ir import dims
-from nbflow.ir.graph import Kind, Value
+from nbflow.ir.graph import Kind, Node, Rule, Value
 from nbflow.ir.messages import name_of, shape_error
 from nbflow.ir.types import Array, Type
+from nbflow.ops.core.batching import mapped
 from nbflow.ops.core.promotion import broadcast_shape, promote
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.shapes.views import broadcast_to
+from nbflow.ops.shapes.views import broadcast_to, reshape, transpose
 
 _BATCH_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
@@ -27,6 +29,10 @@ class Subscripts(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.a},{self.b}->{self.result}"
+
+    def spare(self) -> str:
+        """A letter that is not in use."""
+        return next(letter for letter in string.ascii_letters if letter not in self.a + self.b)
 
 
 def _letter_sizes(a: Value, b: Value, subscripts: Subscripts) -> dict[str, dims.Dim | None]:
@@ -47,6 +53,8 @@ def _infer_contract(a: Value, b: Value, *, subscripts: Subscripts) -> Type:
 def _infer_matmul(a: Value, b: Value, *, subscripts: Subscripts) -> Type:
     if _letter_sizes(a, b, subscripts)["k"] is None:
         remedy = f"Give {name_of(b)} {a.shape[-1]} {'rows' if b.ndim > 1 else 'elements'}."
+        if a.ndim > 2 and b.ndim == 2 and dims.count(a.shape[1:]) == b.shape[0]:
+            remedy = f"Flatten each example first, with nf.flatten({name_of(a)})."
         raise shape_error("matmul needs equal inner sizes", [a, b], remedy)
     return _infer_contract(a, b, subscripts=subscripts)
 
@@ -60,8 +68,34 @@ def _vjp(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *, subscripts: Subscripts) 
     return contract(f"{of_y},{of_b}->{of_a}", g, b), contract(f"{of_a},{of_y}->{of_b}", a, g)
 
 
-contract_op = TensorOp("contract", Kind.CONTRACTION, _infer_contract, _reference, _vjp)
-matmul_op = TensorOp("matmul", Kind.CONTRACTION, _infer_matmul, _reference, _vjp)
+def _batch(node: Node, a: Tensor, b: Tensor, *, subscripts: Subscripts) -> Tensor:
+    """One more letter, for those operands that have the new axis. The other is not repeated."""
+    new, (in_a, in_b) = subscripts.spare(), mapped(node, [a, b])
+    of_a, of_b, of_y = subscripts
+    return contract(f"{new * in_a}{of_a},{new * in_b}{of_b}->{new}{of_y}", a, b)
+
+
+def _simplify(a: Tensor, b: Tensor, *, subscripts: Subscripts) -> Tensor | None:
+    """With nothing to add up, as in one example's gradient, it is a product that can fuse."""
+    sizes, result = _letter_sizes(a, b, subscripts), subscripts.result
+    if any(size != 1 for letter, size in sizes.items() if letter not in result):
+        return None
+
+    def aligned(x: Tensor, letters: str) -> Tensor:
+        order = sorted(range(x.ndim), key=lambda axis: result.find(letters[axis]))
+        return reshape(transpose(x, order), [sizes[k] if k in letters else 1 for k in result])
+
+    return aligned(a, subscripts.a) * aligned(b, subscripts.b)
+
+
+def _contraction(name: str, infer: Rule) -> TensorOp:
+    return TensorOp(
+        name, Kind.CONTRACTION, infer, _reference, _vjp, simplify=_simplify, batch=_batch
+    )
+
+
+contract_op = _contraction("contract", _infer_contract)
+matmul_op = _contraction("matmul", _infer_matmul)
 
 
 def contract(subscripts: str, a: Tensor, b: Tensor) -> Tensor:

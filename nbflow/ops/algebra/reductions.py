@@ -13,6 +13,7 @@ from nbflow.ir.graph import Kind, Rule, Value
 from nbflow.ir.messages import shape_error
 from nbflow.ir.types import BOOL, INT64, Type
 from nbflow.ops.core.axes import one_axis, several_axes
+from nbflow.ops.core.batching import along_axes
 from nbflow.ops.core.promotion import cast, promote
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import as_tensor, constant, iota_op
@@ -88,6 +89,7 @@ min_op = reduction("min", primitive="min", reference=np.min, vjp=_vjp_extreme, i
 mean_op = composite(
     "mean",
     infer=reduced_type,
+    batch=along_axes,
     reference=lambda x, axes: x.sum(axes) / x.dtype.type(dims.count(x.shape[a] for a in axes)),
     expand=lambda x, axes: sum(x, axes) / _how_many(x, axes),
     vjp=lambda g, y, x, axes: spread(g / _how_many(x, axes), x, axes),
@@ -98,6 +100,7 @@ argmax_op = composite(
     infer=lambda x, axes: Type(_infer_extreme(x, axes=axes).shape, INT64),
     reference=lambda x, axes: np.argmax(x, *axes),
     expand=_expand_argmax,
+    batch=along_axes,
     vjp=None,
 )
 

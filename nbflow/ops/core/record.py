@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from nbflow.ir import origin
+from nbflow.ir import habits, origin
 from nbflow.ir.graph import Node, Op, Value
 from nbflow.ir.types import Type
 from nbflow.ops.core.tensor import Tensor
@@ -28,8 +28,14 @@ class TensorOp(Op):
         return cast(tuple[Tensor, ...], Node(self, inputs, attrs).outputs)
 
 
+class UserOp(TensorOp):
+    """An op whose gradient a user wrote, with `custom_gradient` or `numpy_op`."""
+
+
 def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, with one origin for all the nodes of a call, so that a picture has one box."""
+
+    function = habits.with_advice(function)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:

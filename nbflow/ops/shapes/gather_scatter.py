@@ -13,13 +13,14 @@ from nbflow.ir.index import Position
 from nbflow.ir.messages import lines_of, name_of, shape_error
 from nbflow.ir.scalar import Operand, Scalar
 from nbflow.ir.types import INT64, Array, Type
+from nbflow.ops.core.batching import mapped, with_axis
 from nbflow.ops.core.promotion import cast, common_shape
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import full, iota_op, zeros, zeros_like
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.elementwise.logic import equal, where
 from nbflow.ops.families import check
-from nbflow.ops.shapes.views import expand_dims, reshape
+from nbflow.ops.shapes.views import broadcast_to, expand_dims, reshape
 
 
 def _out_of_range(node: Node, element: int) -> OutOfRangeError:
@@ -45,8 +46,11 @@ def in_range(ids: Tensor, size: dims.Dim, user: str, what: str, *, wrap: bool = 
 
     With `wrap`, negative ids count from the end.
     """
+    source = ids.node
+    while source.op.kind is Kind.VIEW:
+        source = source.inputs[0].node
     ids = in_range_op(cast(ids, INT64), low=-size if wrap else 0, size=size, user=user, what=what)
-    return where(ids < 0, ids + size, ids) if wrap else ids
+    return where(ids < 0, ids + size, ids) if wrap and source.op is not iota_op else ids
 
 
 def _infer_gather(x: Value, *indices: Value) -> Type:
@@ -71,13 +75,23 @@ def _vjp_gather(g: Tensor, y: Tensor, x: Tensor, *indices: Tensor) -> list[Tenso
     return [reshape(summed, x.shape), *[None] * len(indices)]
 
 
-gather_op = TensorOp(
+def _batch_gather(node: Node, *values: Tensor) -> Tensor:
+    """A table for each entry of the new axis is one larger table, with one more index."""
+    table, *indices = with_axis(node, values)
+    if not mapped(node, values)[0]:
+        return gather_op(values[0], *indices)
+    entries = expand_dims(iota_op(size=table.shape[0]), range(1, indices[0].ndim))
+    return gather_op(table, broadcast_to(entries, indices[0].shape), *indices)
+
+
+gather_op: TensorOp = TensorOp(
     "gather",
     Kind.INDEXED,
     infer=_infer_gather,
     reference=lambda x, *indices: x[indices],
     scalar=_gathered,
     vjp=_vjp_gather,
+    batch=_batch_gather,
 )
 """`x[i, j, ...]` for int64 tensors of one shape that have been through `in_range`."""
 
@@ -109,7 +123,16 @@ def _vjp_scatter(
     return kept, None, where(survived, gather_op(g, rows), 0)
 
 
-scatter_op = TensorOp(
-    "scatter", Kind.SCATTER, infer=_infer_scatter, reference=_scatter, vjp=_vjp_scatter
+def _batch_scatter(node: Node, *values: Tensor, **attrs: Any) -> Tensor:
+    """The tables are laid end to end."""
+    tables, rows, updates = with_axis(node, values)
+    count, length, width = tables.shape
+    rows = reshape(rows + expand_dims(iota_op(size=count), 1) * length, rows.size)
+    table, updates = reshape(tables, (count * length, width)), reshape(updates, (rows.size, width))
+    return reshape(scatter_op(table, rows, updates, **attrs), tables.shape)
+
+
+scatter_op: TensorOp = TensorOp(
+    "scatter", Kind.SCATTER, _infer_scatter, _scatter, _vjp_scatter, batch=_batch_scatter
 )
 """A table (V, D) with `updates` (N, D) added to, or written over, its `rows` (N,), in order."""

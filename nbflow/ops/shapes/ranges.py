@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from nbflow.ir import dims
+from nbflow.ir import dims, limits
 from nbflow.ir.errors import GraphError
 from nbflow.ir.messages import shape_error
 from nbflow.ir.types import INT64, as_dtype
@@ -24,7 +25,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
     if step == 0:
         raise GraphError("The step of arange cannot be 0.")
     if not any(isinstance(end, dims.Size) for end in (start, stop)):
-        return constant(np.arange(start, stop, step), dtype)
+        with limits.allocating("arange", (max(math.ceil((stop - start) / step), 0),)):
+            return constant(np.arange(start, stop, step), dtype)
     span = stop - start if step > 0 else start - stop
     count = span if (start, step) == (0, 1) else dims.larger((span - 1) // abs(step) + 1, 0)
     numbers = iota_op(size=count)
@@ -34,7 +36,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
 
 def linspace(start: float, stop: float, num: int = 50, dtype: Any = None) -> Tensor:
     """`num` evenly spaced numbers, with both ends."""
-    return constant(np.linspace(start, stop, num), dtype)
+    with limits.allocating("linspace", (num,)):
+        return constant(np.linspace(start, stop, num), dtype)
 
 
 def offsets(rows: dims.Dim, columns: dims.Dim) -> Tensor:

@@ -8,11 +8,12 @@ import numpy as np
 
 from nbflow.ir import dims, scalar
 from nbflow.ir.dims import Shape
-from nbflow.ir.graph import Kind, Value
+from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.index import Position
 from nbflow.ir.messages import shape_error
 from nbflow.ir.scalar import Operand, Scalar
 from nbflow.ir.types import Array, Type
+from nbflow.ops.core.batching import along_axes
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor
 
@@ -37,10 +38,18 @@ def _infer_slice(x: Value, *, starts: Shape, steps: Ints, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
+def _batch_block(
+    node: Node, x: Tensor, *, starts: Shape, steps: Ints, shape: Shape, **attrs: Any
+) -> Any:
+    block = {"starts": (0, *starts), "steps": (1, *steps), "shape": (x.shape[0], *shape)}
+    return Node(node.op, [x], block | attrs).outputs
+
+
 slice_op = TensorOp(
     "slice",
     Kind.WINDOW,
     infer=_infer_slice,
+    batch=_batch_block,
     reference=lambda x, starts, steps, shape: x[_slices(starts, steps, shape)],
     scalar=lambda position, source, starts, steps, shape: tuple(
         index * step + start for index, start, step in zip(position, starts, steps, strict=True)
@@ -90,6 +99,7 @@ pad_op: TensorOp = TensorOp(
     "pad",
     Kind.INDEXED,
     infer=_infer_pad,
+    batch=_batch_block,
     reference=_pad,
     scalar=_padded,
     simplify=lambda x, starts, steps, shape, fill: x if shape == x.shape else None,
@@ -150,4 +160,5 @@ concatenate_op = TensorOp(
     reference=lambda *xs, axis: np.concatenate(xs, axis),
     scalar=_concatenated,
     vjp=_vjp_concatenate,
+    batch=along_axes,
 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbflow.ir import dims
 from nbflow.ir.dims import Shape
-from nbflow.ir.graph import Kind, Value
+from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.index import ZERO, Position, ravel, unravel
 from nbflow.ir.messages import shape_error
 from nbflow.ir.types import Type
@@ -17,6 +17,11 @@ from nbflow.ops.core.axes import one_axis, several_axes
 from nbflow.ops.core.record import TensorOp, like_first
 from nbflow.ops.core.sources import as_tensor, checked_shape
 from nbflow.ops.core.tensor import Tensor
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes, once another has been added in front."""
+    return tuple(axis + 1 for axis in axes)
 
 
 def _infer_reshape(x: Value, *, shape: Shape) -> Type:
@@ -50,6 +55,7 @@ reshape_op = TensorOp(
     scalar=_locate_reshape,
     simplify=_simplify_reshape,
     vjp=lambda g, y, x, shape: reshape(g, x.shape),
+    batch=lambda node, x, shape: reshape(x, (x.shape[0], *shape)),
 )
 
 
@@ -67,6 +73,7 @@ transpose_op = TensorOp(
     scalar=lambda position, source, axes: tuple(position[axes.index(a)] for a in range(len(axes))),
     simplify=_simplify_transpose,
     vjp=lambda g, y, x, axes: transpose(g, np.argsort(axes)),
+    batch=lambda node, x, axes: transpose(x, (0, *shifted(axes))),
 )
 
 
@@ -88,13 +95,19 @@ def _locate_broadcast(position: Position, source: tuple[int, ...], **attrs: Any)
     return tuple(ZERO if size == 1 else index for index, size in zip(aligned, source, strict=True))
 
 
-broadcast_op = TensorOp(
+def _batch_broadcast(node: Node, x: Tensor, *, shape: Shape, axes: tuple[int, ...]) -> Tensor:
+    padded = expand_dims(x, range(1, len(shape) + 2 - x.ndim))
+    return broadcast_op(padded, shape=(x.shape[0], *shape), axes=shifted(axes))
+
+
+broadcast_op: TensorOp = TensorOp(
     "broadcast",
     Kind.VIEW,
     infer=_infer_broadcast,
     reference=lambda x, shape, axes: np.broadcast_to(x, shape),
     scalar=_locate_broadcast,
     vjp=lambda g, y, x, shape, axes: reshape(g.sum(axes), x.shape),
+    batch=_batch_broadcast,
 )
 
 flip_op = TensorOp(
@@ -106,6 +119,7 @@ flip_op = TensorOp(
         index * -1 + (source[a] - 1) if a in axes else index for a, index in enumerate(position)
     ),
     vjp=lambda g, y, x, axes: flip(g, axes),
+    batch=lambda node, x, axes: flip(x, shifted(axes)),
 )
 
 
