@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import linecache
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+import numpy as np
+
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
+    contextlib.__file__,
+)
 
 
 @dataclass(eq=False)
@@ -92,7 +98,7 @@ def of_call(name: str) -> Origin:
     return origin if _context.get().line else origin._replace(call=name)
 
 
-@contextmanager
+@contextlib.contextmanager
 def within(**changes: Any) -> Iterator[None]:
     """Change fields of the origin for the nodes built in this block."""
     with inheriting(_context.get()._replace(**changes)):
@@ -113,9 +119,9 @@ class inheriting:  # noqa: N801 (used like a function)
 
 
 def user_frame() -> FrameType:
-    """The innermost frame that is not nbflow's own."""
+    """The innermost frame that is not nbflow's own, nor of NumPy or `contextlib` on its behalf."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return frame
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.compiler.tasks import walk
+from tests.compiler.planning import plan_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RANDOM = np.random.default_rng(0)
@@ -158,3 +160,23 @@ def test_arguments_in_another_librarys_order_are_refused():
             loss(data(dtype="int64"), learnt())
     with pytest.raises(nf.ShapeError, match=r"moveaxis\(logits, 1, -1\)"):
         nf.softmax_cross_entropy(data(5, "time"), data("time", dtype="int64"))
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_index": 0, "label_smoothing": 0.1}])
+def test_a_vocabulary_stores_only_its_logits_and_their_gradient(options):
+    h, w, y = (nf.placeholder(*a) for a in [[(8192, 8)], [(8, 50304)], [(8192,), "int64"]])
+    loss = nf.softmax_cross_entropy(h @ w, y, **options)
+    tasks = walk(plan_of(loss, *nf.grad(loss, [h, w])).tasks)
+    written = [buffer.shape for task in tasks for buffer in task.writes]
+    assert written.count((8192, 50304)) == 2
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_long_rows_give_what_distributions_give(session, smoothing):
+    logits = nf.constant(np.random.default_rng(0).normal(100, 3, (2, 3, 5000)))
+    ids, results = IDS * 1666, []
+    for labels in (ids, nf.one_hot(ids, 5000)):
+        loss = nf.softmax_cross_entropy(logits, labels, label_smoothing=smoothing)
+        results.append([loss, nf.grad(loss, logits)])
+    for got, expected in zip(*session.run(results), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-8)

@@ -60,6 +60,9 @@ def test_numpys_functions_build_ops(call):
         (np.median, "holds no numbers"),
         (np.asarray, "nf.run"),
         (lambda x: np.add(A, x, out=A.copy()), r"a = a \+ x"),
+        (lambda x: np.sum(x, 0, "float64"), "no argument dtype"),
+        (lambda x: np.reshape(x, -1, order="F"), "no argument order"),
+        (lambda x: np.linalg.norm(x, 1), "no argument ord"),
     ],
 )
 def test_what_numpy_would_do_differently_is_refused(call, words):

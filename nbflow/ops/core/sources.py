@@ -11,6 +11,8 @@ from nbflow.ir import dims, limits, origin, scalar
 from nbflow.ir.errors import DTypeError, GraphError, ShapeError
 from nbflow.ir.graph import Kind, Value
 from nbflow.ir.habits import misfit
+from nbflow.ir.implied import note_shaped_like
+from nbflow.ir.messages import warn
 from nbflow.ir.traversal import ordered
 from nbflow.ir.types import INT64, Array, DType, Type, as_dtype, default_float, nearest_dtype
 from nbflow.ops.core.record import TensorOp
@@ -138,7 +140,10 @@ def ones(shape: Any, dtype: Any = None) -> Tensor:
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     """One value everywhere, with the shape and by default the type of `x`."""
     like = as_tensor(x)
-    return full(like.shape, fill_value, like.dtype if dtype is None else dtype)
+    result = full(like.shape, fill_value, like.dtype if dtype is None else dtype)
+    if not isinstance(fill_value, Tensor):
+        note_shaped_like(result, like)
+    return result
 
 
 def zeros_like(x: Any, dtype: Any = None) -> Tensor:
@@ -191,5 +196,8 @@ def _frozen(value: Any, dtype: Any) -> Array:
         copy = np.array(array, target, order="C")
     if target.kind in "iu" and not np.array_equal(copy, array):
         raise DTypeError(f"The value {array[copy != array].flat[0]} does not fit in {target}.")
+    if array.ndim and dtype is None and array.itemsize > target.itemsize and np.isinf(copy).any():
+        for lost in array[np.isinf(copy) & np.isfinite(array)][:1]:
+            warn(f'The value {lost} becomes infinite in {target}. Give the type "float64".')
     copy.flags.writeable = False
     return copy

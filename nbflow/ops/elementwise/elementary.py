@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from nbflow.ir import scalar
+from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.elementwise.arithmetic import add, negative, subtract
+from nbflow.ops.elementwise.arithmetic import add, maximum, negative, sign, stop_gradient, subtract
+from nbflow.ops.elementwise.logic import isinf, where
 from nbflow.ops.families import Elementwise, elementwise
 
 sqrt = elementwise(
@@ -77,11 +79,23 @@ cos: Elementwise = elementwise(
     vjp=lambda g, y, x: -g * sin(x),
 )
 
+
+def _hyperbolic(x: Scalar, usual: Scalar) -> Scalar:
+    """`usual`, or exp(x) / 2 for a large x. That is finite for a little longer than exp(x) is."""
+    root = scalar.exp(x * 0.5)
+    return scalar.select(x > 40, root * 0.5 * root, usual)
+
+
+def _sinh(x: Scalar) -> Scalar:
+    size = _hyperbolic(abs(x), (scalar.expm1(abs(x)) - scalar.expm1(-abs(x))) / 2)
+    return scalar.select(x < 0, -size, size)
+
+
 sinh: Elementwise = elementwise(
     "sinh",
     "The hyperbolic sine.",
     reference=np.sinh,
-    scalar=lambda x: (scalar.expm1(x) - scalar.expm1(-x)) / 2,
+    scalar=_sinh,
     vjp=lambda g, y, x: g * cosh(x),
 )
 
@@ -89,16 +103,25 @@ cosh: Elementwise = elementwise(
     "cosh",
     "The hyperbolic cosine.",
     reference=np.cosh,
-    scalar=lambda x: (scalar.exp(x) + scalar.exp(-x)) / 2,
+    scalar=lambda x: _hyperbolic(abs(x), (scalar.exp(x) + scalar.exp(-x)) / 2),
     vjp=lambda g, y, x: g * sinh(x),
 )
+
+
+def _vjp_arctan2(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Both are scaled first, so that their squares neither overflow nor vanish."""
+    scale = stop_gradient(maximum(abs(a), abs(b)))
+    a, b = (where(isinf(x), sign(x), x / scale) for x in (a, b))
+    share = g / (a * a + b * b) / scale
+    return share * b, -share * a
+
 
 arctan2 = elementwise(
     "arctan2",
     "The angle of the point (b, a), from -pi to pi.",
     reference=np.arctan2,
     scalar=lambda a, b: scalar.atan2(a, b),
-    vjp=lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    vjp=_vjp_arctan2,
 )
 
 

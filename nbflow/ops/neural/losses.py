@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,10 @@ from nbflow.ir.messages import explain, shape_error, warn
 from nbflow.ir.types import Array, Type, as_dtype
 from nbflow.ops.algebra import reductions
 from nbflow.ops.core.promotion import cast, promote
-from nbflow.ops.core.sources import as_tensor, iota_op
+from nbflow.ops.core.sources import as_tensor, constant, iota_op
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.elementwise.activations import sigmoid, softplus
-from nbflow.ops.elementwise.arithmetic import square
+from nbflow.ops.elementwise.arithmetic import multiply, square
 from nbflow.ops.elementwise.clipping import clip
 from nbflow.ops.elementwise.elementary import exp, log
 from nbflow.ops.elementwise.logic import equal, isinf, where
@@ -24,7 +26,7 @@ from nbflow.ops.families import composite, elementwise
 from nbflow.ops.neural import targets as checks
 from nbflow.ops.neural.softmax import log_softmax, log_softmax_of_array, softmax_op
 from nbflow.ops.shapes.gather_scatter import gather_op
-from nbflow.ops.shapes.views import expand_dims
+from nbflow.ops.shapes.views import expand_dims, reshape
 
 
 def one_hot(labels: Any, depth: dims.Dim, dtype: Any = None) -> Tensor:
@@ -43,10 +45,14 @@ def _is_class(ids: Tensor, classes: dims.Dim) -> Tensor:
     return equal(expand_dims(ids, -1), iota_op(size=classes))
 
 
-def _distributions(logits: Tensor, labels: Tensor) -> Tensor:
-    if labels.ndim == logits.ndim:
-        return labels
-    return cast(_is_class(labels, logits.shape[-1]), logits.dtype)
+def _distributions(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
+    classes = logits.shape[-1]
+    wanted = (
+        labels if labels.ndim == logits.ndim else cast(_is_class(labels, classes), logits.dtype)
+    )
+    if not smoothing:
+        return wanted
+    return wanted * (1 - smoothing) + smoothing / constant(classes, logits.dtype)
 
 
 def _reduced(op: str, losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
@@ -68,15 +74,24 @@ weighted = elementwise(
 )
 
 
-def _shifted_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
-    shifted = logits - reductions.max(logits, -1, keepdims=True)
-    return shifted, reductions.sum(exp(shifted), -1, keepdims=True)
+def _has_long_rows(logits: Tensor) -> bool:
+    """A short row is worked on in one kernel. A long one is read from memory for each reduction."""
+    return isinstance(logits.shape[-1], int) and logits.shape[-1] > 4096
+
+
+def _exponentials(logits: Tensor) -> Tensor:
+    return exp(logits - reductions.max(logits, -1, keepdims=True))
+
+
+def _total(logits: Tensor) -> Tensor:
+    with origin.within(role="forward"):  # so that the compiler shares it between the two passes
+        return reductions.sum(_exponentials(logits), -1, keepdims=True)
 
 
 def _expand_softmax_again(logits: Tensor, *, axis: int) -> Tensor:
-    with origin.within(role="forward"):  # so that the compiler finds it in the forward pass
-        _, total = _shifted_and_total(logits)
-    return exp(logits - reductions.max(logits, -1, keepdims=True)) * (1 / total)
+    if not _has_long_rows(logits):
+        return softmax_op(logits, axis=axis)
+    return _exponentials(logits) * (1 / _total(logits))
 
 
 softmax_again = composite(
@@ -85,35 +100,42 @@ softmax_again = composite(
     expand=_expand_softmax_again,
     vjp=softmax_op.vjp,
 )
-"""The softmax in a cross-entropy's gradient. It reuses each row's sum, and so is element-wise."""
+"""The softmax in a cross-entropy's gradient. It reuses the sum of a long row."""
 
 
-def _infer_rows(logits: Value, labels: Value) -> Type:
+def _infer_rows(logits: Value, labels: Value, smoothing: float = 0) -> Type:
     checks.require_labels("softmax_cross_entropy", logits, labels)
     return Type(logits.shape[:-1], logits.dtype)
 
 
-def _rows(logits: Array, labels: Array) -> Any:
+def _rows(logits: Array, labels: Array, smoothing: float = 0) -> Any:
     if labels.ndim < logits.ndim:
-        labels = labels[..., None] == np.arange(logits.shape[-1])
+        labels = (labels[..., None] == np.arange(logits.shape[-1])).astype(logits.dtype)
+        labels = labels * (1 - smoothing) + smoothing / max(logits.shape[-1], 1)
     return -np.where(labels == 0, 0, labels * log_softmax_of_array(logits, -1)).sum(-1)
 
 
-def _expand_rows(logits: Tensor, labels: Tensor) -> Tensor:
-    shifted, total = _shifted_and_total(logits)
-    if labels.ndim == logits.ndim:
-        return -reductions.sum(weighted(labels, shifted - log(total)), -1)
-    at_label = reductions.sum(where(_is_class(labels, logits.shape[-1]), logits, 0), -1)
-    return log(total[..., 0]) - (at_label - reductions.max(logits, -1))
+def _expand_rows(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor:
+    if labels.ndim == logits.ndim or not _has_long_rows(logits):
+        wanted = _distributions(logits, labels, smoothing)
+        return -reductions.sum(weighted(wanted, log_softmax(logits)), -1)
+    row = reshape(iota_op(size=labels.size), labels.shape)
+    at_label = gather_op(reshape(logits, (labels.size, logits.shape[-1])), row, labels)
+    if smoothing:
+        at_label = at_label * (1 - smoothing) + smoothing * reductions.mean(logits, -1)
+    return log(_total(logits)[..., 0]) - (at_label - reductions.max(logits, -1))
 
 
-def _slopes(share: Tensor, logits: Tensor, labels: Tensor) -> tuple[Any, Any]:
-    """The gradients of the logits and the labels, given each row's gradient `share`."""
+def _slopes(
+    times_share: Callable[[Tensor], Tensor], logits: Tensor, labels: Tensor, smoothing: float = 0
+) -> tuple[Any, Any]:
+    """The gradients of the logits and the labels. `times_share` applies each row's gradient."""
     probs = softmax_again(logits, axis=logits.ndim - 1)
     if labels.ndim < logits.ndim:
-        return share * (probs - _distributions(logits, labels)), None
+        return times_share(probs - _distributions(logits, labels, smoothing)), None
     mass, logs = reductions.sum(labels, -1, keepdims=True), log_softmax(logits)
-    return share * (mass * probs - labels), -share * where(equal(labels, 0) & isinf(logs), 0, logs)
+    masked = equal(labels, 0) & isinf(logs)
+    return times_share(mass * probs - labels), times_share(where(masked, 0, -logs))
 
 
 cross_entropy_rows = composite(
@@ -121,16 +143,19 @@ cross_entropy_rows = composite(
     infer=_infer_rows,
     reference=_rows,
     expand=_expand_rows,
-    vjp=lambda g, y, logits, labels: _slopes(expand_dims(g, -1), logits, labels),
+    # A row that does not count has the gradient 0, even if it is padding that holds NaN.
+    vjp=lambda g, y, *xs, smoothing: _slopes(partial(weighted, g[..., None]), *xs, smoothing),
 )
-"""The cross-entropy of each row of logits."""
+"""The cross-entropy of each row of logits. `smoothing` acts on class ids only."""
 
 softmax_cross_entropy_op = composite(
     "softmax_cross_entropy",
     infer=lambda logits, labels: Type((), _infer_rows(logits, labels).dtype),
     reference=lambda logits, labels: _rows(logits, labels).sum() / np.prod(logits.shape[:-1]),
     expand=lambda logits, labels: reductions.mean(_expand_rows(logits, labels)),
-    vjp=lambda g, y, logits, labels: _slopes(g / dims.count(logits.shape[:-1]), logits, labels),
+    vjp=lambda g, y, logits, labels: _slopes(
+        partial(multiply, g / dims.count(logits.shape[:-1])), logits, labels
+    ),
 )
 """The mean of `cross_entropy_rows`, as the one node with the textbook's gradient."""
 
@@ -163,22 +188,15 @@ def softmax_cross_entropy(
         raise misfit(f"label_smoothing is a share from 0 to 1, not {label_smoothing}")
     if counted is None and weight is None and not label_smoothing and reduction == "mean":
         return softmax_cross_entropy_op(logits, labels)
-    classes = logits.shape[-1]
-    weight = None if weight is None else _class_weights(op, logits, weight)
-    if counted is not None:  # padding may hold anything
-        logits = where(expand_dims(counted, -1), logits, 0)
     shares = None if counted is None else cast(counted, logits.dtype)
+    weight = None if weight is None else _class_weights(op, logits, weight)
+    if weight is None and labels.ndim < logits.ndim:
+        losses = cross_entropy_rows(logits, labels, smoothing=float(label_smoothing))
+    else:
+        wanted = _distributions(logits, labels, label_smoothing)
+        losses = cross_entropy_rows(logits, wanted * (1 if weight is None else weight), smoothing=0)
     if weight is not None and labels.ndim < logits.ndim:
         shares = gather_op(weight, labels) * (1 if shares is None else shares)
-    if label_smoothing or labels.ndim == logits.ndim:
-        wanted = _distributions(logits, labels)
-        wanted = (
-            wanted * (1 - label_smoothing) + promote(op, [logits, label_smoothing])[1] / classes
-        )
-        losses = cross_entropy_rows(logits, wanted if weight is None else wanted * weight)
-    else:
-        losses = cross_entropy_rows(logits, labels)
-        losses = losses if weight is None else weighted(shares, losses)
     return _reduced(op, losses if counted is None else where(counted, losses, 0), reduction, shares)
 
 
