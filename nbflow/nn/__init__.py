@@ -9,6 +9,7 @@ from nbflow.nn.convolutions import Conv1D, Conv2D, ConvTranspose1D, ConvTranspos
 from nbflow.nn.dense import Dense, Embedding
 from nbflow.nn.initialisers import glorot_normal, glorot_uniform, he_normal, he_uniform, normal
 from nbflow.nn.layer import FOREIGN_LAYERS as _FOREIGN_LAYERS
+from nbflow.nn.lora import add_lora, merge_lora
 from nbflow.nn.module import Module, Sequential
 from nbflow.nn.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from nbflow.nn.recurrent import GRU, LSTM, RNN
@@ -50,10 +51,12 @@ __all__ = [
     "Sequential",
     "Unflatten",
     "Upsample",
+    "add_lora",
     "glorot_normal",
     "glorot_uniform",
     "he_normal",
     "he_uniform",
+    "merge_lora",
     "normal",
 ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbflow.ir import dims
@@ -14,11 +14,14 @@ from nbflow.ops.core.tensor import Variable
 
 def describe(module: Any, kind: type[Any], outer: tuple[Any, ...] = ()) -> list[str]:
     """The lines of a module's repr. `kind` is `Module`. Equal neighbours share their lines."""
-    parts = list(_parts(vars(module), ""))
+    attributes = module._attributes()
+    parts = list(_parts(attributes, ""))
     own = [f"{path} {dims.show(x.shape)}" for path, x in parts if isinstance(x, Variable)]
-    own += [f"{name}={x!r}" for name, x in vars(module).items() if _is_setting(name, x)]
+    own += [f"{name}={x!r}" for name, x in attributes.items() if _is_setting(name, x)]
     count = sum(math.prod(v.sizes) for v in module.variables().values() if v.trainable)
-    size = f"  {counted(count, 'parameter')}" if count else ""
+    frozen = sum(math.prod(v.sizes) for v in module.variables().values() if _is_frozen_weight(v))
+    size = f"  {counted(count + frozen, 'parameter')}" if count or frozen else ""
+    size += f", {count:,} trainable" if count and frozen else ", frozen" if frozen else ""
     lines = [f"{type(module).__name__}({', '.join(own)}){size}"]
     inside = (*outer, module)
     described = [
@@ -33,9 +36,25 @@ def describe(module: Any, kind: type[Any], outer: tuple[Any, ...] = ()) -> list[
     return lines
 
 
+def members(holder: Any) -> Iterable[tuple[Any, Any]]:
+    """The (name, member) pairs of a dict, a list or a tuple. A slice of layers has `numbers`."""
+    if isinstance(holder, Mapping):
+        return holder.items()
+    numbers = getattr(holder, "numbers", ()) if isinstance(holder, list) else ()
+    return zip(
+        itertools.chain(numbers, itertools.count(max(numbers, default=-1) + 1)),
+        holder,
+        strict=False,
+    )
+
+
+def _is_frozen_weight(variable: Variable) -> bool:
+    return bool(variable.frozen and variable.node.attrs["trainable"])
+
+
 def _is_setting(name: str, x: Any) -> bool:
-    members = x if isinstance(x, tuple) else [x]
-    return not name.startswith("_") and all(isinstance(m, int | float | str) for m in members)
+    values = x if isinstance(x, tuple) else [x]
+    return not name.startswith("_") and all(isinstance(m, int | float | str) for m in values)
 
 
 def _name(function: Any) -> str:
@@ -44,7 +63,7 @@ def _name(function: Any) -> str:
 
 
 def _parts(holder: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, x in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
+    for name, x in members(holder):
         if isinstance(x, Mapping | list | tuple):
             yield from _parts(x, f"{prefix}{name}.")
         elif isinstance(x, Variable) or callable(x):
