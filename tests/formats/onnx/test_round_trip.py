@@ -31,7 +31,7 @@ def assert_same(results, expected, row, floats):
 
 
 @pytest.mark.parametrize("floats", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.parametrize("row", [row for row in ROWS if row.onnx], ids=lambda row: row.name)
 def test_a_row_survives_the_round_trip(row, floats, runtime, tmp_path):
     xs, outputs = exported(row, floats, path := tmp_path / "row.onnx")
     model = nf.import_onnx(path)

@@ -17,9 +17,9 @@ from nbflow.ir.errors import GraphError
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import name_of
 from nbflow.ir.traversal import ordered
-from nbflow.nn.module import by_path
+from nbflow.nn.keys import variables_by_key
 from nbflow.ops.core.sources import placeholder_op
-from nbflow.ops.core.tensor import Tensor, Variable
+from nbflow.ops.core.tensor import Tensor
 from nbflow.runtime.session import Session, default_session
 from nbflow.support.version import __version__
 
@@ -38,7 +38,7 @@ def export_onnx(
     _check_arguments(path, outputs)
     results = translate(list(outputs.values()))
     leaves = [node.outputs[0] for node in ordered(results) if not node.inputs]
-    variables = by_path(x for x in leaves if isinstance(x, Variable))
+    variables = variables_by_key(results)
     if (total := sum(int(v.size) * v.dtype.itemsize for v in variables.values())) > MOST_BYTES:
         raise UnsupportedError(
             f"An exported model holds at most 2 GB, but this has {total:,} bytes."

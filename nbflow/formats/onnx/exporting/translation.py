@@ -11,7 +11,7 @@ from typing import Any
 
 from nbflow import ops
 from nbflow.compiler.passes import rewrite_everywhere
-from nbflow.formats.onnx.exporting import elementwise, structure, windows
+from nbflow.formats.onnx.exporting import elementwise, mathematics, structure, windows
 from nbflow.formats.onnx.exporting.natives import integers_op, native_op
 from nbflow.formats.onnx.protocol import UnsupportedError
 from nbflow.ir.graph import Kind, Node, Value, next_serial
@@ -21,7 +21,7 @@ from nbflow.ops.core import modes
 from nbflow.ops.core.sources import constant_op, literal_op, placeholder_op, variable_op
 from nbflow.transforms.pruning import prune
 
-RULES = elementwise.RULES | structure.RULES | windows.RULES
+RULES = elementwise.RULES | mathematics.RULES | structure.RULES | windows.RULES
 
 _WRITTEN = (constant_op, integers_op, literal_op, native_op, placeholder_op, variable_op)
 _CONTROL = (Kind.COND, Kind.SCAN, Kind.WHILE)

@@ -115,7 +115,7 @@ def _loop(
 
     bounded = isinstance(steps, int) and 0 <= steps <= MOST_BOUNDED_STEPS
     state = [ops.constant(0, INT64), always if go is None else go, *first]
-    return while_loop(test, advance, state, steps if bounded else None)[2:]
+    return while_loop(test, advance, state, steps if bounded else None, warn=False)[2:]
 
 
 def _never_stops(body: Body, always: Tensor, first: Sequence[Tensor]) -> bool:
