@@ -10,7 +10,7 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,9 +36,12 @@ def cached(description: str, build: Callable[[], bytes]) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         _trim(path.parent)
         # Renaming is atomic, so other processes see the whole entry or none.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_digest(path, code) + code)
-        os.replace(file.name, path)
+        partial = path.with_suffix(f".{secrets.token_hex(4)}")
+        try:
+            partial.write_bytes(_digest(path, code) + code)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     return code
 
 

@@ -1,4 +1,6 @@
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +40,26 @@ def test_writers_side_by_side_leave_whole_entries():
 def test_a_folder_that_cannot_be_made_only_costs_time(tmp_path):
     (tmp_path / "cache").write_text("a file is in the way")
     assert code_cache.cached("a", lambda: b"code") == b"code"
+
+
+@pytest.mark.parametrize("failure", [OSError("No space left on device"), KeyboardInterrupt()])
+def test_a_write_that_fails_halfway_leaves_no_file(monkeypatch, failure):
+    write_bytes = Path.write_bytes
+
+    def half(path, content):
+        write_bytes(path, content[:10])
+        raise failure
+
+    monkeypatch.setattr(Path, "write_bytes", half)
+    with contextlib.suppress(KeyboardInterrupt):
+        assert code_cache.cached("a", lambda: b"code") == b"code"
+    assert list(code_cache.folder().iterdir()) == []
+
+
+def test_an_entry_that_cannot_be_replaced_leaves_no_file():
+    code_cache.cached("a", lambda: b"old")
+    (entry,) = code_cache.folder().iterdir()
+    entry.unlink()
+    entry.mkdir()
+    assert code_cache.cached("a", lambda: b"new") == b"new"
+    assert list(code_cache.folder().iterdir()) == [entry]
