@@ -9,7 +9,11 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from nbflow.backends.cuda.cards import show_version
 from nbflow.ir.errors import DeviceError
+
+_OLDEST_FOR_SHARES = 12050
+"""The first driver that can make a stream in a green context."""
 
 
 def checked(returned: tuple[Any, ...]) -> Any:
@@ -67,14 +71,19 @@ def _capability(device: Any, part: str) -> int:
 
 def _green_context(device: Any, start: float, stop: float) -> Any:
     """A context on a run of the card's multiprocessors, cut in the smallest groups it allows."""
+    if (driver := checked(cu.cuDriverGetVersion())) < _OLDEST_FOR_SHARES:
+        raise DeviceError(
+            f"A GPU share needs a driver for CUDA {show_version(_OLDEST_FOR_SHARES)} or later, "
+            f"but this is for {show_version(driver)}. Update it, or use priorities instead."
+        )
     try:
         kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         whole = checked(cu.cuDeviceGetDevResource(device, kind))
         groups, count, _ = checked(cu.cuDevSmResourceSplitByCount(whole.sm.smCount, whole, 0, 1))
     except (DeviceError, RuntimeError) as error:
         raise DeviceError(
-            f"A share of a GPU needs green contexts, which this driver or card lacks ({error})\n"
-            "Update the NVIDIA driver to CUDA 12.4 or later, or use priorities instead."
+            f"A share of a GPU needs green contexts, which this card lacks ({error})\n"
+            "Use priorities instead."
         ) from None
     own = groups[math.floor(start * count + 0.5) : math.floor(stop * count + 0.5)]
     if not own:
