@@ -9,7 +9,7 @@ from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, suffix, ty
 from nbflow.backends.cpu.primitives import compute, convert
 from nbflow.ir.index import Axis, Index, Quotient
 from nbflow.ir.scalar import Scalar
-from nbflow.ir.types import BOOL, FLOAT64, INT32, INT64, UINT8, UINT32
+from nbflow.ir.types import BOOL, FLOAT64, INT64, UINT8, UINT32
 
 
 class Point(NamedTuple):
@@ -161,9 +161,10 @@ def require(text: FunctionText, status: str, point: Point, ok: Reg, x: Reg, toke
         failed = compute(text, lambda a, b: a & b, failed, point.mask)
     with text.rarely(failed if failed.lanes == 1 else any_lane(text, failed)):
         if x.lanes > 1:
-            name = f"llvm.experimental.cttz.elts.i32.{suffix(failed)}"
-            lane = text.value(text.call("i32", name, failed, "i1 false"), INT32)
-            x = text.value(f"extractelement {x}, {lane}", x.dtype)
+            bits = f"i{x.lanes}"
+            mask = text.pure(f"bitcast {text.splat(failed, x.lanes)} to {bits}")
+            lane = text.pure(text.call(bits, f"llvm.cttz.{bits}", f"{bits} {mask}", "i1 false"))
+            x = text.value(f"extractelement {x}, {bits} {lane}", x.dtype)
         text.do(
             text.call("void", "nbflow_report", f"ptr {status}", token, convert(text, x, FLOAT64))
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nbflow.backends.cpu import engine
 from nbflow.backends.cpu.jit import Library, object_code
 from nbflow.backends.cpu.llvm_text import FunctionText
+from nbflow.backends.cpu.primitives import calls_library
 from nbflow.backends.cpu.printer import print_kernel
 from nbflow.backends.cpu.processor import Processor, host_processor
 from nbflow.backends.cpu.scatter import print_scatter
@@ -24,6 +25,15 @@ from nbflow.support.lru import recall
 
 _CHUNK_SLOTS = 12_000
 """The least work, about 2 us, that is worth handing to another thread."""
+
+_LONG_SLOTS = 150_000_000
+"""About 25 ms. A segment that is estimated to take longer can be stopped on its way."""
+
+_LIBRARY_SLOTS = 100
+"""What one call of the C library takes, such as `pow` of one element."""
+
+_ROW_SLOTS = 40
+"""The fixed cost of a row of the engine's table, or of a row that a scatter writes."""
 
 _CHUNKS_PER_THREAD = 8
 _COPY_PIECE = 32 * 1024
@@ -62,8 +72,8 @@ class CpuBackend(HostMemory):
     def load(self, tasks: Sequence[Task], arrays: Mapping[Buffer, Array]) -> Segment:
         engine.library()  # kernels link against it
         writer = _TableWriter(self._processor, self._pool.threads, arrays)
-        writer.write(tasks)
-        return writer.table.finish(Library(writer.objects.values()), self._pool)
+        long = writer.write(tasks) > _LONG_SLOTS
+        return writer.table.finish(Library(writer.objects.values()), self._pool, long=long)
 
 
 def _form(task: Scatter) -> tuple[DType, int, int, int, bool]:
@@ -75,10 +85,16 @@ def _form(task: Scatter) -> tuple[DType, int, int, int, bool]:
 def _printed(task: Launch | Scatter, processor: Processor) -> tuple[FunctionText, int, float]:
     """The function of a task, its number of tiles, and its estimated cost."""
     if isinstance(task, Scatter):
-        return print_scatter(*_form(task)), 1, 0
+        slots = task.rows.size * _ROW_SLOTS + task.updates.size
+        return print_scatter(*_form(task)), 1, slots
     kernel = task.kernel
     tiling = choose_tiling(kernel, processor)
-    return print_kernel(kernel, tiling), tiling.steps(kernel.outer), cost(kernel, tiling)
+    calls = sum(
+        sum(map(calls_library, once)) + kernel.width * sum(map(calls_library, loop))
+        for once, loop in kernel.phases
+    )
+    slots = cost(kernel, tiling) + _LIBRARY_SLOTS * calls * kernel.rows
+    return print_kernel(kernel, tiling), tiling.steps(kernel.outer), slots
 
 
 def _compiled(task: Launch | Scatter, processor: Processor) -> _Compiled:
@@ -93,50 +109,61 @@ class _TableWriter:
         self.table = engine.Table()
         self.objects: dict[str, bytes] = {}
 
-    def write(self, tasks: Sequence[Task]) -> None:
-        table = self.table
-        for task in tasks:
-            match task:
-                case Launch():
-                    self._call(task, task.kernel.key, task.kernel.buffers)
-                case Scatter():
-                    self._call(task, _form(task), task.reads)
-                case Commit(status=status):
-                    abort = table.call("if_faulted", [self._address(status)])
-                    self._copy(task)
-                    table.jump(abort, len(table))
-                case Copy():
-                    self._copy(task)
-                case Repeat(count=count, body=body):
-                    first = len(table)
-                    self.write(body)
-                    table.jump(table.call("again", [0], count), first)
-                case Branch():
-                    skip_first = table.call("if_false", [self._address(task.predicate)])
-                    self.write(task.if_true)
-                    skip_second = table.call("always", [])
-                    table.jump(skip_first, len(table))
-                    self.write(task.if_false)
-                    table.jump(skip_second, len(table))
+    def write(self, tasks: Sequence[Task]) -> float:
+        """Add the rows of `tasks`. Returns roughly how long they take, in slots of one core."""
+        return sum(map(self._task, tasks))
 
-    def _call(self, task: Launch | Scatter, key: Hashable, buffers: list[Buffer]) -> None:
+    def _task(self, task: Task) -> float:
+        table = self.table
+        match task:
+            case Launch():
+                return self._call(task, task.kernel.key, task.kernel.buffers)
+            case Scatter():
+                return self._call(task, _form(task), task.reads)
+            case Commit(status=status):
+                abort = table.call("if_faulted", [self._address(status)])
+                slots = self._copy(task)
+                table.jump(abort, len(table))
+                return slots
+            case Copy():
+                return self._copy(task)
+            case Repeat(count=count, body=body):
+                first = len(table)
+                slots = self.write(body)
+                table.jump(table.call("again", [0], count), first)
+                return count * (slots + _ROW_SLOTS)
+        assert isinstance(task, Branch)
+        skip_first = table.call("if_false", [self._address(task.predicate)])
+        slots = self.write(task.if_true)
+        skip_second = table.call("always", [])
+        table.jump(skip_first, len(table))
+        slots = max(slots, self.write(task.if_false))
+        table.jump(skip_second, len(table))
+        return slots
+
+    def _call(self, task: Launch | Scatter, key: Hashable, buffers: list[Buffer]) -> float:
         processor = self._processor
         compiled = recall(_kept, (key, processor), lambda: _compiled(task, processor), _MOST_KEPT)
         self.objects[compiled.name] = compiled.code
-        chunks = self._chunks(compiled.tiles, compiled.slots)
-        self.table.call(compiled.name, list(map(self._address, buffers)), compiled.tiles, chunks)
+        addresses = list(map(self._address, buffers))
+        return self._row(compiled.name, addresses, compiled.tiles, compiled.slots)
 
-    def _copy(self, task: Copy) -> None:
+    def _copy(self, task: Copy) -> float:
         pieces = [
             (self._address(target) + at, self._address(source) + at, min(_COPY_PIECE, size - at))
             for source, target in zip(task.sources, task.targets, strict=True)
             for size in [source.nbytes]
             for at in range(0, size, _COPY_PIECE)
         ]
-        if pieces:
-            chunks = self._chunks(len(pieces), sum(piece[2] for piece in pieces) / 8)
-            words = [word for piece in pieces for word in piece]
-            self.table.call("copy", words, len(pieces), chunks)
+        if not pieces:
+            return 0
+        words = [word for piece in pieces for word in piece]
+        return self._row("copy", words, len(pieces), sum(piece[2] for piece in pieces) / 8)
+
+    def _row(self, function: str, args: list[int], tiles: int, slots: float) -> float:
+        chunks = self._chunks(tiles, slots)
+        self.table.call(function, args, tiles, chunks)
+        return _ROW_SLOTS + slots / min(chunks, self._threads)
 
     def _chunks(self, tiles: int, slots: float) -> int:
         most = min(tiles, int(slots // _CHUNK_SLOTS), self._threads * _CHUNKS_PER_THREAD)

@@ -1,10 +1,17 @@
 ; The native engine: it runs a table of calls, and shares the large ones among threads.
 ;
-; A row calls function(args, begin, end) over `tiles`. With one chunk the caller does it alone, and
-; continues at row `target` if the function returns true; that is how loops and branches work.
+; A row calls function(args, begin, end, stop) over `tiles`. With one chunk the caller does it alone,
+; and continues at row `target` if the function returns true; that is how loops and branches work.
 ; Otherwise the chunks are put up for claiming. The caller claims from the front and the first
 ; worker from the back, so each tends to keep its part of the data from kernel to kernel. Nobody
 ; waits for a thread that has claimed nothing, which keeps a shared machine moving.
+;
+; Once another thread has set the flag at `stop`, no row begins, and long kernels return early. A
+; commit is one row, which does not look at the flag, so it happens whole or not at all.
+;
+; Arm reorders plain loads and stores, so threads hand data over at two points only. Publishing the
+; chunks releases the row and all earlier results, and a claim acquires them. Counting a finished
+; chunk releases its results, and the caller's wait acquires them.
 ;
 ; $$pause and the two $$flush lines are filled in for the processor by engine.py.
 
@@ -14,21 +21,26 @@
 ; A pool is an array of lines:
 ;   0     the unclaimed chunks (first << 32 | end), the row, the number of workers, "quit"
 ;   1     the number of finished chunks
-;   2...  for each worker: "asleep", and the lock on which it sleeps
+;   2     "stop", and how many stoppable runs have begun and ended
+;   3...  for each worker: "asleep", and the lock on which it sleeps
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
-declare i32 @sched_yield()
+declare i32 @nbflow_yield()
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 define void @run(ptr %table, i64 %rows, ptr %pool) nounwind {
 entry:
   $flush_on
+  %stop_at = getelementptr %Line, ptr %pool, i64 2
   br label %next
 next:
   %at = phi i64 [0, %entry], [%following, %shared], [%chosen, %alone]
   %more = icmp ult i64 %at, %rows
-  br i1 %more, label %fetch, label %done
+  %stop = load atomic i64, ptr %stop_at monotonic, align 8
+  %wanted = icmp eq i64 %stop, 0
+  %go_on = and i1 %more, %wanted
+  br i1 %go_on, label %fetch, label %done
 fetch:
   %row = getelementptr %Row, ptr %table, i64 %at
   %following = add i64 %at, 1
@@ -37,7 +49,7 @@ fetch:
   %single = icmp eq i64 %chunks, 1
   br i1 %single, label %alone, label %shared
 alone:
-  %jump = call i1 @run_chunk(ptr %row, i64 0)
+  %jump = call i1 @run_chunk(ptr %pool, ptr %row, i64 0)
   %target_at = getelementptr %Row, ptr %row, i32 0, i32 4
   %target = load i64, ptr %target_at
   %chosen = select i1 %jump, i64 %target, i64 %following
@@ -50,7 +62,7 @@ done:
   ret void
 }
 
-define internal i1 @run_chunk(ptr %row, i64 %chunk) nounwind {
+define internal i1 @run_chunk(ptr %pool, ptr %row, i64 %chunk) nounwind {
   %fields = load %Row, ptr %row
   %function = extractvalue %Row %fields, 0
   %args = extractvalue %Row %fields, 1
@@ -60,7 +72,8 @@ define internal i1 @run_chunk(ptr %row, i64 %chunk) nounwind {
   %through = add i64 %before, %tiles
   %begin = udiv i64 %before, %chunks
   %end = udiv i64 %through, %chunks
-  %jump = call i1 %function(ptr %args, i64 %begin, i64 %end)
+  %stop_at = getelementptr %Line, ptr %pool, i64 2
+  %jump = call i1 %function(ptr %args, i64 %begin, i64 %end, ptr %stop_at)
   ret i1 %jump
 }
 
@@ -109,7 +122,7 @@ mine:
   %chunk = select i1 %from_back, i64 %last, i64 %first
   %row_at = getelementptr i64, ptr %pool, i64 1
   %row = load ptr, ptr %row_at
-  call i1 @run_chunk(ptr %row, i64 %chunk)
+  call i1 @run_chunk(ptr %pool, ptr %row, i64 %chunk)
   %finished_at = getelementptr %Line, ptr %pool, i64 1
   atomicrmw add ptr %finished_at, i64 1 release
   ret i1 true
@@ -126,20 +139,20 @@ entry:
   call void asm sideeffect "$pause", ""()
   br i1 %offer, label %yield, label %done
 yield:
-  call i32 @sched_yield()
+  call i32 @nbflow_yield()
   br label %done
 done:
   ret i64 %spun
 }
 
-define void @wake(ptr %pool) nounwind {
+define internal void @wake(ptr %pool) nounwind {
 entry:
   %workers_at = getelementptr i64, ptr %pool, i64 2
   %workers = load i64, ptr %workers_at
-  %lines = add i64 %workers, 2
+  %lines = add i64 %workers, 3
   br label %next
 next:
-  %line = phi i64 [2, %entry], [%following, %look], [%following, %release]
+  %line = phi i64 [3, %entry], [%following, %look], [%following, %release]
   %more = icmp ult i64 %line, %lines
   br i1 %more, label %look, label %done
 look:
@@ -157,11 +170,40 @@ done:
   ret void
 }
 
+; Stop the run that is under way, if there is one, and wait for it to end.
+define void @halt(ptr %pool) nounwind {
+entry:
+  %stop_at = getelementptr %Line, ptr %pool, i64 2
+  %begun_at = getelementptr i64, ptr %stop_at, i64 1
+  %ended_at = getelementptr i64, ptr %stop_at, i64 2
+  %begun = load i64, ptr %begun_at
+  store atomic i64 1, ptr %stop_at monotonic, align 8
+  br label %wait
+wait:
+  %spins = phi i64 [0, %entry], [%spun, %wait]
+  %spun = call i64 @relax(i64 %spins)
+  %ended = load atomic i64, ptr %ended_at acquire, align 8
+  %over = icmp eq i64 %ended, %begun
+  br i1 %over, label %done, label %wait
+done:
+  store atomic i64 0, ptr %stop_at monotonic, align 8
+  ret void
+}
+
+define void @quit(ptr %pool) nounwind {
+  %quit_at = getelementptr i64, ptr %pool, i64 3
+  store atomic i64 1, ptr %quit_at seq_cst, align 8
+  call void @wake(ptr %pool)
+  ret void
+}
+
 ; A worker's life: claim chunks, spin for about 100 us when there are none, and then sleep.
+; It says that it is asleep before its last look for chunks and for "quit", and they are stored
+; before `wake` looks at it. So one of the two sides always sees the other.
 define void @serve(ptr %pool, i64 %line) nounwind {
 entry:
   $flush_on
-  %from_back = icmp eq i64 %line, 2
+  %from_back = icmp eq i64 %line, 3
   %asleep_at = getelementptr %Line, ptr %pool, i64 %line
   %lock_at = getelementptr i64, ptr %asleep_at, i64 1
   %quit_at = getelementptr i64, ptr %pool, i64 3
@@ -178,7 +220,16 @@ doze:
   store atomic i64 1, ptr %asleep_at seq_cst, align 8
   %quit = load atomic i64, ptr %quit_at seq_cst, align 8
   %stay = icmp eq i64 %quit, 0
-  br i1 %stay, label %sleep, label %done
+  br i1 %stay, label %last_look, label %done
+last_look:
+  %range = load atomic i64, ptr %pool seq_cst, align 8
+  %first = lshr i64 %range, 32
+  %end = and i64 %range, 4294967295
+  %missed = icmp ult i64 %first, %end
+  br i1 %missed, label %wake_up, label %sleep
+wake_up:
+  call void @wake(ptr %pool)
+  br label %sleep
 sleep:
   %lock = load ptr, ptr %lock_at
   call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
@@ -190,7 +241,7 @@ done:
 ; Functions for rows.
 
 ; args: (target, source, bytes) for each tile.
-define i1 @copy(ptr %args, i64 %begin, i64 %end) nounwind {
+define i1 @copy(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
 entry:
   br label %next
 next:
@@ -208,12 +259,12 @@ done:
   ret i1 false
 }
 
-define i1 @always(ptr %args, i64 %begin, i64 %end) nounwind {
+define i1 @always(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   ret i1 true
 }
 
 ; args: the address of a bool.
-define i1 @if_false(ptr %args, i64 %begin, i64 %end) nounwind {
+define i1 @if_false(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   %flag_at = load ptr, ptr %args
   %flag = load i8, ptr %flag_at
   %jump = icmp eq i8 %flag, 0
@@ -221,7 +272,7 @@ define i1 @if_false(ptr %args, i64 %begin, i64 %end) nounwind {
 }
 
 ; args: the address of a status.
-define i1 @if_faulted(ptr %args, i64 %begin, i64 %end) nounwind {
+define i1 @if_faulted(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   %status = load ptr, ptr %args
   %token = load i64, ptr %status
   %jump = icmp ne i64 %token, 0
@@ -229,7 +280,7 @@ define i1 @if_faulted(ptr %args, i64 %begin, i64 %end) nounwind {
 }
 
 ; args: a counter, which starts and ends at 0. Jumps until it has been called `end` times.
-define i1 @again(ptr %args, i64 %begin, i64 %end) nounwind {
+define i1 @again(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   %count = load i64, ptr %args
   %counted = add i64 %count, 1
   %jump = icmp ult i64 %counted, %end

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import string
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -15,9 +17,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from nbflow.backends.cpu.jit import Library, object_code
-from nbflow.backends.cpu.processor import host_processor, is_x86
+from nbflow.backends.cpu.processor import Processor, host_processor, is_x86
 from nbflow.backends.protocol import Segment
 from nbflow.ir.types import Array
+from nbflow.support.interrupts import raise_if_stopped, uninterrupted
 
 # x86 takes a hundred cycles over a subnormal float, and Adam's averages decay into that range. So
 # results that small are flushed to zero while the engine runs.
@@ -32,25 +35,47 @@ _X86 = {
     "flush_off": """store i32 %mode, ptr %mode_at
   call void asm sideeffect "ldmxcsr ($0)", "r,~{memory}"(ptr %mode_at)""",
 }
-_ARM = {"pause": "yield", "flush_on": "", "flush_off": ""}
+# Most Arm cores do nothing for `yield`, but `isb` takes about as long as x86's `pause`.
+_ARM = {"pause": "isb", "flush_on": "", "flush_off": ""}
 
+# Places in a pool, in words and in lines. `engine.ll` has the layout.
 _LINE = 8
-_WORKERS, _QUIT = 2, 3
+_WORKERS, _BEGUN, _ENDED = 2, 2 * _LINE + 1, 2 * _LINE + 2
+_FIRST_WORKER = 3
+
+_NAP = 0.02
+"""Seconds between two looks at whether a long table should stop."""
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def source(processor: Processor) -> str:
+    """`engine.ll`, filled in for a processor."""
+    template = resources.files(__package__).joinpath("engine.ll").read_text("utf-8")
+    return string.Template(template).substitute(_X86 if is_x86(processor.triple) else _ARM)
 
 
 @functools.cache
 def library() -> Library:
     """The engine's machine code. It stays loaded, because workers may be inside it at any time."""
-    for name in ("PyThread_acquire_lock", "PyThread_release_lock"):
-        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    template = resources.files(__package__).joinpath("engine.ll").read_text("utf-8")
-    source = string.Template(template).substitute(_X86 if is_x86() else _ARM)
-    loaded = Library([object_code(source, host_processor())])
+    if sys.platform == "win32":
+        offer_core = ctypes.windll.kernel32.SwitchToThread
+    else:
+        offer_core = ctypes.CDLL(None).sched_yield
+    needs = {
+        "nbflow_yield": offer_core,
+        "PyThread_acquire_lock": ctypes.pythonapi.PyThread_acquire_lock,
+        "PyThread_release_lock": ctypes.pythonapi.PyThread_release_lock,
+    }
+    for name, function in needs.items():
+        llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    loaded = Library([object_code(source(host_processor()), host_processor())])
     llvm.add_symbol("nbflow_report", loaded.address("nbflow_report"))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))  # outlive the interpreter's clean-up
     return loaded
 
 
+@functools.cache
 def _function(name: str, arguments: int) -> Any:
     """An engine function. ctypes releases the GIL while it runs."""
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(library().address(name))
@@ -61,20 +86,58 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        raw = np.zeros((threads + 2) * _LINE, np.int64)
+        raw = np.zeros((threads + _FIRST_WORKER) * _LINE, np.int64)
         self._state = raw[-raw.ctypes.data // 8 % _LINE :]
         self.address = self._state.ctypes.data
+        _pools.add(self)
 
     def start(self) -> None:
         """Start the workers, unless they are running. They end with the pool."""
         if self._state[_WORKERS] or self.threads == 1:
             return
-        for line in range(2, self.threads + 1):
-            self._state[line * _LINE + 1] = _held_lock()
-            name = f"nbflow-cpu-{line - 1}"
-            threading.Thread(None, _serve, name, (self._state, line), daemon=True).start()
-        self._state[_WORKERS] = self.threads - 1
-        weakref.finalize(self, _quit, self._state).atexit = False
+        with uninterrupted():
+            for worker in range(self.threads - 1):
+                line, name = _FIRST_WORKER + worker, f"nbflow-cpu-{worker + 1}"
+                self._state[line * _LINE + 1] = _held_lock()
+                threading.Thread(None, _serve, name, (self._state, line), daemon=True).start()
+            self._state[_WORKERS] = self.threads - 1
+            weakref.finalize(self, _quit, self._state).atexit = False
+
+    def run_stoppably(self, run: Segment) -> None:
+        """Make a native call on a thread of its own, so that this one can take an interrupt.
+
+        Whatever is raised meanwhile sets the stop flag, and goes on once the call has returned.
+        """
+        self.start()
+        ended, halt = threading.Lock(), _function("halt", 1)
+
+        def work() -> None:
+            run()
+            self._state[_ENDED] += 1
+            ended.release()
+
+        try:
+            with uninterrupted():
+                ended.acquire()
+                threading.Thread(None, work, "nbflow-cpu-0", daemon=True).start()
+                self._state[_BEGUN] += 1
+            while not ended.acquire(timeout=_NAP):
+                raise_if_stopped()
+        finally:
+            halt(self.address)  # native, so that a second interrupt cannot cut it short
+
+    def forget_threads(self) -> None:
+        """A forked child has none of them. It starts its own for the next load or long table."""
+        self._state[:] = 0
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool.forget_threads()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _held_lock() -> int:
@@ -90,8 +153,7 @@ def _serve(state: Array, line: int) -> None:
 
 
 def _quit(state: Array) -> None:
-    state[_QUIT] = 1
-    _function("wake", 1)(state.ctypes.data)
+    _function("quit", 1)(state.ctypes.data)
 
 
 class Table:
@@ -113,8 +175,11 @@ class Table:
         """Continue at `target` whenever the function of `row` returns true."""
         self._targets[row] = target
 
-    def finish(self, kernels: Library, pool: Pool) -> Segment:
-        """A callable that runs the table. Its functions are in `kernels` or the engine."""
+    def finish(self, kernels: Library, pool: Pool, *, long: bool) -> Segment:
+        """A callable that runs the table. Its functions are in `kernels` or the engine.
+
+        Only a `long` one can be stopped on its way, which costs the start of a thread.
+        """
         args = np.array([word for row in self._rows for word in row[1]], np.int64)
         table = np.zeros((len(self._rows), 5), np.int64)
         at = args.ctypes.data
@@ -124,6 +189,14 @@ class Table:
             at += 8 * len(words)
             if chunks > 1:
                 pool.start()
-        run = _function("run", 3)
-        run.needs = args, table, kernels, pool  # they are known to it only by their addresses
-        return functools.partial(run, table.ctypes.data, len(table), pool.address)
+        call = functools.partial(_function("run", 3), table.ctypes.data, len(table), pool.address)
+        vars(call)["needs"] = args, table, kernels, pool  # it knows only their addresses
+        if not long:
+            return call
+        counters = (table[[row[0] == "again" for row in self._rows], 1] - args.ctypes.data) // 8
+
+        def stoppable() -> None:
+            args[counters] = 0  # an earlier run may have stopped inside a loop
+            pool.run_stoppably(call)
+
+        return stoppable

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
+import threading
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
@@ -15,22 +18,33 @@ def _new_machine(processor: Processor) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(processor.triple)
     return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
 
 
 _shared_machine = functools.cache(_new_machine)
 
 
+def _new_context() -> llvm.ContextRef:
+    """Types and constants stay in their context, so each module gets one that dies with it."""
+    if llvm.llvm_version_info < (16,):
+        # llvmlite 0.44 offers the type `ptr` only by a global switch, which would break numba.
+        return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
+    return llvm.create_context()
+
+
 def object_code(source: str, processor: Processor) -> bytes:
     """An object file for an LLVM module."""
 
     def build() -> bytes:
-        # Types and constants stay in their context, so each module gets one that dies with it.
-        with llvm.parse_assembly(source, llvm.create_context()) as module:
-            module.triple = llvm.get_process_triple()
+        machine = _shared_machine(processor)
+        # The layout also says how symbols are spelled: macOS puts "_" before each.
+        header = (
+            f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+        )
+        with llvm.parse_assembly(header + source, _new_context()) as module:
             module.verify()
-            return bytes(_shared_machine(processor).emit_object(module))
+            return bytes(machine.emit_object(module))
 
     return code_cache.cached(f"{llvm.llvm_version_info} {processor}\n{source}", build)
 
@@ -39,7 +53,7 @@ class Library:
     """Object files, linked and loaded. The code is unloaded when this is no longer referred to."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
-        empty = llvm.parse_assembly("")
+        empty = llvm.parse_assembly("", _new_context())
         self._engine = llvm.create_mcjit_compiler(empty, _new_machine(host_processor()))
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -48,3 +62,12 @@ class Library:
     def address(self, function: str) -> int:
         """Where a function is, or 0 if it is not here."""
         return int(self._engine.get_function_address(function))
+
+
+def _unlock_llvm() -> None:
+    """A thread that was compiling at a fork does not exist in the child, to release the lock."""
+    llvm.ffi.lib._lock._lock = threading.RLock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_unlock_llvm)

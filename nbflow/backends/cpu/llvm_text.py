@@ -33,6 +33,7 @@ class Reg(NamedTuple):
 
 
 _NAMES = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}
+_RARE = '!{!"branch_weights", i32 1, i32 1000}'
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -58,7 +59,7 @@ def vector(values: Sequence[float], dtype: DType) -> Reg:
 
 
 class FunctionText:
-    """Builds a function that the engine can call: `i1 @name(ptr %args, i64 %begin, i64 %end)`."""
+    """Builds a function for the engine: `i1 @name(ptr %args, i64 %begin, i64 %end, ptr %stop)`."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -69,7 +70,7 @@ class FunctionText:
 
     def module(self, name: str) -> str:
         """The finished module. The attribute asks for full-width vectors on AVX-512."""
-        head = f"define i1 @{name}(ptr %args, i64 %begin, i64 %end) nounwind"
+        head = f"define i1 @{name}(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind"
         attributes = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
         lines = [f"{head} {attributes} {{", "entry:", *self._lines, "  ret i1 false", "}"]
         return "\n".join([*lines, *self._declarations, ""])
@@ -121,7 +122,7 @@ class FunctionText:
             return x
         wide = type_name(x.dtype, lanes)
         if not x.text.startswith("%"):
-            return Reg(f"splat ({x})", x.dtype, lanes)
+            return Reg(f"<{', '.join([str(x)] * lanes)}>", x.dtype, lanes)  # LLVM 15 has no `splat`
         first = self.pure(f"insertelement {wide} poison, {x}, i32 0")
         spread = f"shufflevector {wide} {first}, {wide} poison, <{lanes} x i32> zeroinitializer"
         return self.value(spread, x.dtype, lanes)
@@ -150,12 +151,21 @@ class FunctionText:
         self._start(after)
         return results
 
+    def return_if_stopped(self) -> None:
+        """Give up here if the step has been told to stop."""
+        flag = self.fresh("load atomic i64, ptr %stop monotonic, align 8")
+        stopped, after = self._label("stopped"), self._label("after")
+        told = self.fresh(f"icmp ne i64 {flag}, 0")
+        self.do(f"br i1 {told}, label %{stopped}, label %{after}, !prof {_RARE}")
+        self._start(stopped)
+        self.do("ret i1 false")
+        self._start(after)
+
     @contextmanager
     def rarely(self, condition: Reg) -> Iterator[None]:
         """A block that runs only if `condition` holds."""
         inside, after = self._label("rare"), self._label("after")
-        weights = '!{!"branch_weights", i32 1, i32 1000}'
-        self.do(f"br {condition}, label %{inside}, label %{after}, !prof {weights}")
+        self.do(f"br {condition}, label %{inside}, label %{after}, !prof {_RARE}")
         self._start(inside)
         with self._scope():
             yield

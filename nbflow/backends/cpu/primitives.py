@@ -69,6 +69,13 @@ def primitive(text: FunctionText, code: Scalar, args: list[Reg]) -> Reg:
     return text.value(expression, dtype, lanes)
 
 
+def calls_library(code: Scalar) -> bool:
+    """Whether a primitive is a call of the C library for each lane, and so far slower than most."""
+    if code.op in ("sin", "cos", "erf"):
+        return code.dtype != FLOAT32
+    return code.op in ("pow", "rem", "atan2") and code.dtype.kind == "f"
+
+
 def compute(text: FunctionText, formula: Callable[..., Scalar], *args: Reg) -> Reg:
     """Print a Python function of scalars, applied to registers."""
     return _evaluate(text, formula(*map(_wrap, args)))

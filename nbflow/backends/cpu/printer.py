@@ -33,6 +33,12 @@ _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 _UNROLL_UP_TO = 32
 """An inner loop with no more instructions than this in all its iterations is unrolled."""
 
+_LONG_KERNEL = 2**24
+"""A kernel with more scalar operations than this looks at the stop flag before each tile."""
+
+_LONG_LOOP = 2**18
+"""An inner loop with more instructions than this in all looks at it in each iteration."""
+
 
 def print_kernel(kernel: Kernel, tiling: Tiling) -> FunctionText:
     """The LLVM function of a kernel. Its `%args` holds the addresses of `kernel.buffers`."""
@@ -47,6 +53,8 @@ class _Printer:
         self._bases = {b: self.text.argument(number) for number, b in enumerate(kernel.buffers)}
 
     def tile(self, number: Reg, _: list[Reg]) -> list[Reg]:
+        if self.kernel.work > _LONG_KERNEL:
+            self.text.return_if_stopped()
         corner = self._corner(number)
         tiling = self.tiling
         points = [
@@ -161,16 +169,18 @@ class _Printer:
             ]
             return self._nest(axes[1:], moved, totals, iteration, size)
 
-        if count < 2 or size * self.tiling.steps(axes) <= _UNROLL_UP_TO:
+        instructions = size * self.tiling.steps(axes)
+
+        def looped(step: Reg, totals: list[Reg]) -> list[Reg]:
+            if instructions > _LONG_LOOP:
+                self.text.return_if_stopped()
+            return at(self.text.value(f"mul nuw nsw {step}, {lanes}"), 0, totals)
+
+        if count < 2 or instructions <= _UNROLL_UP_TO:
             for step in range(count):
                 totals = at(None, step * lanes, totals)
         else:
-            totals = self.text.loop(
-                literal(0),
-                literal(count),
-                totals,
-                lambda step, old: at(self.text.value(f"mul nuw nsw {step}, {lanes}"), 0, old),
-            )
+            totals = self.text.loop(literal(0), literal(count), totals, looped)
         return at(None, count * lanes, totals, tail) if tail else totals
 
     def _accumulate(self, reduction: Scalar, total: Reg, args: list[Reg]) -> Reg:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import platform
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -16,16 +15,22 @@ class Processor(NamedTuple):
     features: str
     vector_bytes: int
     registers: int
+    triple: str = llvm.get_process_triple()
+    """The architecture and the operating system, which sets the calling convention."""
 
 
-def is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
+def is_x86(triple: str = llvm.get_process_triple()) -> bool:
+    """Whether code for `triple` is x86-64, as in a Python that an Arm machine emulates."""
+    return triple.startswith("x86_64")
 
 
 @functools.cache
 def host_processor() -> Processor:
     """The processor that this process runs on."""
-    features = llvm.get_host_cpu_features()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on Apple silicon, where the name implies them
+        features = llvm.FeatureMap()
     width = 64 if features.get("avx512f") else 32 if features.get("avx2") else 16
     registers = 16 if is_x86() and width < 64 else 32
     return Processor(llvm.get_host_cpu_name(), features.flatten(), width, registers)
