@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbflow.datasets.downloads import MissingDataError, download
 from nbflow.datasets.idx import read_idx
 from nbflow.datasets.splits import Dataset
-from nbflow.ir.errors import FormatError, NbflowError
+from nbflow.ir.errors import FormatError
 from nbflow.ir.types import Array
 
 _FILES = (
@@ -19,10 +20,6 @@ _FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-
-
-class MissingDataError(NbflowError, FileNotFoundError):
-    """The files of a data set are not in their folder, or cannot be downloaded."""
 
 
 class _Source(NamedTuple):
@@ -59,6 +56,9 @@ def digits() -> Dataset:
     """1,797 handwritten digits as (n, 64). Images 0, 5, 10 and so on are the test set.
 
     By E. Alpaydin and C. Kaynak (1998), from the UCI Machine Learning Repository, CC BY 4.0.
+
+    >>> nf.datasets.digits().train_x.shape
+    (1437, 64)
     """
     table = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), np.int64, delimiter=",")
     x, y = (table[:, :-1] / 16).astype(np.float32), table[:, -1]
@@ -74,6 +74,9 @@ def fashion_mnist(
     The four IDX files come from `folder`, from Debian's `dataset-fashion-mnist`, or else from a
     download that is checked and cached. By Xiao, Rasul and Vollgraf (Zalando, 2017), MIT licence.
     With `download=False`, missing files raise `FileNotFoundError`.
+
+    >>> nf.datasets.fashion_mnist().test_x.shape  # doctest: +SKIP
+    (10000, 28, 28)
     """
     if folder is None and (_DEBIAN_FASHION.is_dir() or not download):
         folder = _DEBIAN_FASHION
@@ -84,13 +87,17 @@ def mnist(folder: str | os.PathLike[str] | None = None) -> Dataset:
     """60,000 and 10,000 handwritten digits as (n, 28, 28), from `folder` or a cached download.
 
     By LeCun, Cortes and Burges, from NIST's data.
+
+    >>> nf.datasets.mnist().test_x.shape  # doctest: +SKIP
+    (10000, 28, 28)
     """
     return _load(_MNIST, folder)
 
 
 def _load(source: _Source, folder: str | os.PathLike[str] | None) -> Dataset:
     if folder is None:
-        paths = _download(source)
+        packed = dict(zip((f"{name}.gz" for name in _FILES), source.checksums, strict=True))
+        paths = download(source.name, source.url, packed, "the four IDX files")
     else:
         paths = [_find(Path(folder).expanduser(), name) for name in _FILES]
     return Dataset(*_labelled(*paths[:2]), *_labelled(*paths[2:]))
@@ -104,23 +111,6 @@ def _find(folder: Path, name: str) -> Path:
                 return path
     problem = f"has no {name}.gz or {name}" if folder.is_dir() else "is not a folder"
     raise MissingDataError(f"{folder} {problem}. Name the folder that holds {', '.join(_FILES)}.")
-
-
-def _download(source: _Source) -> list[Path]:
-    import pooch
-
-    cache = pooch.os_cache("nbflow") / source.name
-    try:
-        return [
-            Path(pooch.retrieve(f"{source.url}{name}.gz", f"md5:{checksum}", f"{name}.gz", cache))
-            for name, checksum in zip(_FILES, source.checksums, strict=True)
-        ]
-    except (OSError, ValueError) as error:
-        kind = MissingDataError if isinstance(error, OSError) else FormatError
-        raise kind(
-            f"The download from {source.url} failed: {error}\nPut the four IDX files in a folder, "
-            f"and call {source.name}(folder)."
-        ) from None
 
 
 def _labelled(image_file: Path, label_file: Path) -> tuple[Array, Array]:

@@ -24,8 +24,24 @@ class Dataset(NamedTuple):
         return f"<Dataset: {', '.join(shapes)}>"
 
 
+class LabelledDataset(Dataset):
+    """A data set whose classes have names."""
+
+    classes: list[str]
+    """The name of each label."""
+
+    def naming(self, classes: list[str]) -> LabelledDataset:
+        """The same data set, now with these names."""
+        self.classes = classes
+        return self
+
+
 def train_test_split(x: Any, y: Any, test: float = 0.2, seed: int = 0) -> Dataset:
-    """A random split of the rows. `test` is a share, or as an int, a count. Frames stay frames."""
+    """A random split of the rows. `test` is a share, or as an int, a count. Frames stay frames.
+
+    >>> nf.datasets.train_test_split(np.ones((10, 3)), np.arange(10))
+    <Dataset: train_x (8, 3), train_y (8,), test_x (2, 3), test_y (2,)>
+    """
     if len(x) != len(y):
         raise FeedError(f"x has {len(x)} rows, but y has {len(y)}. Give one target for each row.")
     count = test if isinstance(test, int | np.integer) else round(test * len(x))

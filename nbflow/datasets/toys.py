@@ -10,7 +10,11 @@ from nbflow.ir.types import Array
 
 
 def spirals(n: int = 1000, classes: int = 2, noise: float = 0.02, seed: int = 0) -> Dataset:
-    """Points (n, 2) on arms that wind round each other in the unit circle, and their arm (n,)."""
+    """Points (n, 2) on arms that wind round each other in the unit circle, and their arm (n,).
+
+    >>> nf.datasets.spirals(100).train_x.shape
+    (80, 2)
+    """
     if classes < 1:
         raise GraphError(f"spirals needs at least one class, but classes is {classes}.")
     rng = _generator(n, noise, seed)
@@ -20,7 +24,11 @@ def spirals(n: int = 1000, classes: int = 2, noise: float = 0.02, seed: int = 0)
 
 
 def moons(n: int = 1000, noise: float = 0.1, seed: int = 0) -> Dataset:
-    """Points (n, 2) on two half circles that reach into each other, and their half (n,)."""
+    """Points (n, 2) on two half circles that reach into each other, and their half (n,).
+
+    >>> nf.datasets.moons(100).test_y.shape
+    (20,)
+    """
     rng = _generator(n, noise, seed)
     half, upper = np.arange(n, dtype=np.int64) % 2, _on_circle(rng.uniform(0, np.pi, n))
     points = np.where(half[:, None], (1, 0.5) - upper, upper)
@@ -28,7 +36,11 @@ def moons(n: int = 1000, noise: float = 0.1, seed: int = 0) -> Dataset:
 
 
 def sine(n: int = 1000, noise: float = 0.1, seed: int = 0) -> Dataset:
-    """Inputs (n, 1) from -pi to pi, and their noisy sines (n, 1)."""
+    """Inputs (n, 1) from -pi to pi, and their noisy sines (n, 1).
+
+    >>> nf.datasets.sine(100).train_y.shape
+    (80, 1)
+    """
     rng = _generator(n, noise, seed)
     x = rng.uniform(-np.pi, np.pi, (n, 1)).astype(np.float32)
     return _split(x, _noisy(np.sin(x), noise, rng), seed)

@@ -40,7 +40,13 @@ def default_float() -> DType:
 
 
 def set_default_float(dtype: Any) -> None:
-    """Make "float32" or "float64" the float type of everything built from now on."""
+    """Make "float32" or "float64" the float type of everything built from now on.
+
+    >>> nf.set_default_float("float64")
+    >>> nf.ones(2).dtype
+    dtype('float64')
+    >>> nf.set_default_float("float32")
+    """
     global _default_float
     chosen = as_dtype(dtype)
     if chosen.kind != "f":

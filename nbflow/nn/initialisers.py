@@ -23,29 +23,50 @@ Initialiser = Callable[[Sizes, int, int], Array]
 
 
 def glorot_uniform(shape: Sizes, fan_in: int, fan_out: int) -> Array:
-    """Uniform, with variance 2 / (fan_in + fan_out). It suits tanh and linear layers."""
+    """Uniform, with variance 2 / (fan_in + fan_out). It suits tanh and linear layers.
+
+    >>> round(float(nn.glorot_uniform((100_000,), 8, 12).var()), 2)
+    0.1
+    """
     bound = math.sqrt(6 / (fan_in + fan_out))
     return generator().uniform(-bound, bound, shape)
 
 
 def glorot_normal(shape: Sizes, fan_in: int, fan_out: int) -> Array:
-    """Normal, with variance 2 / (fan_in + fan_out)."""
+    """Normal, with variance 2 / (fan_in + fan_out).
+
+    >>> round(float(nn.glorot_normal((100_000,), 8, 12).var()), 2)
+    0.1
+    """
     return generator().normal(0, math.sqrt(2 / (fan_in + fan_out)), shape)
 
 
 def he_uniform(shape: Sizes, fan_in: int, fan_out: int) -> Array:
-    """Uniform, with variance 2 / fan_in. It makes up for the half that a ReLU cuts off."""
+    """Uniform, with variance 2 / fan_in. It makes up for the half that a ReLU cuts off.
+
+    >>> round(float(nn.he_uniform((100_000,), 8, 12).var()), 2)
+    0.25
+    """
     bound = math.sqrt(6 / fan_in)
     return generator().uniform(-bound, bound, shape)
 
 
 def he_normal(shape: Sizes, fan_in: int, fan_out: int) -> Array:
-    """Normal, with variance 2 / fan_in."""
+    """Normal, with variance 2 / fan_in.
+
+    >>> round(float(nn.he_normal((100_000,), 8, 12).var()), 2)
+    0.25
+    """
     return generator().normal(0, math.sqrt(2 / fan_in), shape)
 
 
 def normal(std: float) -> Initialiser:
-    """An initialiser with a fixed standard deviation, whatever the layer's size."""
+    """An initialiser with a fixed standard deviation, whatever the layer's size.
+
+    >>> layer = nn.Dense(300, 300, init=nn.normal(0.02))
+    >>> round(float(layer.weight.initial.std()), 3)
+    0.02
+    """
     return lambda shape, fan_in, fan_out: generator().normal(0, std, shape)
 
 

@@ -12,12 +12,24 @@ _DEVICE = re.compile(r"/?(?:device:)?(cpu|gpu)(?::(\d+))?", re.IGNORECASE)
 
 
 def scope(name: str) -> AbstractContextManager[None]:
-    """Group the nodes built in this block under `name`. Scopes nest."""
+    """Group the nodes built in this block under `name`. Scopes nest.
+
+    >>> with nf.scope("encoder"):
+    ...     w = nf.variable(1.0, name="w")
+    >>> w.name
+    'encoder/w'
+    """
     return origin.within(scope=(*origin.context().scope, origin.Scope(str(name))))
 
 
 def device(name: str | None) -> AbstractContextManager[None]:
-    """Run the nodes built in this block on a device such as "gpu:1"; `None` lifts a placement."""
+    """Run the nodes built in this block on a device such as "gpu:1"; `None` lifts a placement.
+
+    >>> with nf.device("cpu:0"):
+    ...     y = nf.ones(2) + 1
+    >>> nf.run(y).tolist()
+    [2.0, 2.0]
+    """
     return origin.within(device=None if name is None else device_name(name))
 
 

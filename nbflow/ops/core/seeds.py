@@ -15,7 +15,14 @@ _generator: np.random.Generator | None = None
 
 
 def seed(n: int) -> None:
-    """Restart the stream behind initialisers, dropout and random draws. It starts at seed 0."""
+    """Restart the stream behind initialisers, dropout and random draws. It starts at seed 0.
+
+    >>> nf.seed(1)
+    >>> first = nn.Dense(2, 2).weight.initial
+    >>> nf.seed(1)
+    >>> np.array_equal(first, nn.Dense(2, 2).weight.initial)
+    True
+    """
     global _seed, _generator
     _seed, _generator = checked(n), None
 

@@ -98,7 +98,13 @@ def example_feeds(tensors: Iterable[Value]) -> dict[Any, Array]:
 def variable(
     value: Any, dtype: Any = None, name: str | None = None, trainable: bool = True
 ) -> Variable:
-    """State that persists between runs, starting as a copy of `value`."""
+    """State that persists between runs, starting as a copy of `value`.
+
+    >>> w = nf.variable([1.0, 2.0])
+    >>> _ = nf.run(w, updates={w: 2 * w})
+    >>> nf.run(w).tolist()
+    [2.0, 4.0]
+    """
     array = _frozen(value, dtype)
     if trainable and dtype is None and array.dtype.kind in "iu":
         array = _frozen(value, default_float())
@@ -107,7 +113,11 @@ def variable(
 
 
 def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-    """A copy of `value`, which may also be a dynamic dim such as `x.shape[0]`."""
+    """A copy of `value`, which may also be a dynamic dim such as `x.shape[0]`.
+
+    >>> nf.constant([[1, 2]], name="c")
+    <Tensor c (1, 2) int64>
+    """
     if isinstance(value, dims.Size):
         return _named(size_op(size=value, dtype=INT64 if dtype is None else as_dtype(dtype)), name)
     array = _frozen(value, dtype)
@@ -122,23 +132,39 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
-    """A tensor that holds one value everywhere."""
+    """A tensor that holds one value everywhere.
+
+    >>> nf.run(nf.full((2,), 7)).tolist()
+    [7, 7]
+    """
     value = as_tensor(fill_value, dtype)
     return (value if dtype is None else value.astype(dtype)).broadcast_to(shape)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
-    """Zeros, of the default float type unless another is given."""
+    """Zeros, of the default float type unless another is given.
+
+    >>> nf.run(nf.zeros(2)).tolist()
+    [0.0, 0.0]
+    """
     return full(shape, 0, as_dtype(dtype))
 
 
 def ones(shape: Any, dtype: Any = None) -> Tensor:
-    """Ones, of the default float type unless another is given."""
+    """Ones, of the default float type unless another is given.
+
+    >>> nf.run(nf.ones((1, 2), "int32")).tolist()
+    [[1, 1]]
+    """
     return full(shape, 1, as_dtype(dtype))
 
 
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
-    """One value everywhere, with the shape and by default the type of `x`."""
+    """One value everywhere, with the shape and by default the type of `x`.
+
+    >>> nf.run(nf.full_like([1.0, 2.0], 7)).tolist()
+    [7.0, 7.0]
+    """
     like = as_tensor(x)
     result = full(like.shape, fill_value, like.dtype if dtype is None else dtype)
     if not isinstance(fill_value, Tensor):
@@ -147,12 +173,20 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
 
 
 def zeros_like(x: Any, dtype: Any = None) -> Tensor:
-    """Zeros with the shape and by default the type of `x`."""
+    """Zeros with the shape and by default the type of `x`.
+
+    >>> nf.run(nf.zeros_like([1, 2])).tolist()
+    [0, 0]
+    """
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Any, dtype: Any = None) -> Tensor:
-    """Ones with the shape and by default the type of `x`."""
+    """Ones with the shape and by default the type of `x`.
+
+    >>> nf.ones_like(nf.placeholder(("batch", 3))).shape
+    (batch, 3)
+    """
     return full_like(x, 1, dtype)
 
 

@@ -25,7 +25,11 @@ relu_op = elementwise(
 
 
 def relu(x: Any, beta: float = 1.0) -> Tensor:
-    """`beta * x` where x > 0, else 0."""
+    """`beta * x` where x > 0, else 0.
+
+    >>> nf.run(nf.relu([-1, 2])).tolist()
+    [0.0, 2.0]
+    """
     return relu_op(x, beta=float(beta))
 
 
@@ -38,7 +42,11 @@ leaky_relu_op = elementwise(
 
 
 def leaky_relu(x: Any, alpha: float = 0.01, beta: float = 1.0) -> Tensor:
-    """`beta * x` where x > 0, else `alpha * x`."""
+    """`beta * x` where x > 0, else `alpha * x`.
+
+    >>> nf.run(nf.leaky_relu([-1, 2], 0.5)).tolist()
+    [-0.5, 2.0]
+    """
     return leaky_relu_op(x, alpha=float(alpha), beta=float(beta))
 
 
@@ -51,7 +59,11 @@ elu_op = elementwise(
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
-    """x where x > 0, else `alpha * (exp(x) - 1)`."""
+    """x where x > 0, else `alpha * (exp(x) - 1)`.
+
+    >>> round(float(nf.run(nf.elu(-1))), 3)
+    -0.632
+    """
     return elu_op(x, alpha=float(alpha))
 
 
@@ -72,7 +84,11 @@ bipolar_sigmoid_op = elementwise(
 
 
 def bipolar_sigmoid(x: Any, scale: float = 2.0) -> Tensor:
-    """`scale * (sigmoid(x) - 0.5)`."""
+    """`scale * (sigmoid(x) - 0.5)`.
+
+    >>> round(float(nf.run(nf.bipolar_sigmoid(1))), 3)
+    0.462
+    """
     return bipolar_sigmoid_op(x, scale=float(scale))
 
 
@@ -120,5 +136,9 @@ gelu_op = elementwise("gelu", reference=_gelu, scalar=_gelu_element, vjp=_vjp_ge
 
 
 def gelu(x: Any, approximate: bool = False) -> Tensor:
-    """x times the normal distribution function of x, or its tanh approximation."""
+    """x times the normal distribution function of x, or its tanh approximation.
+
+    >>> round(float(nf.run(nf.gelu(1))), 3)
+    0.841
+    """
     return gelu_op(x, approximate=bool(approximate))

@@ -147,7 +147,11 @@ remainder = elementwise(
 
 
 def bias_add(x: Any, b: Any) -> Tensor:
-    """`x + b`, for a bias `b` (features,) with one entry for each entry of the last axis of `x`."""
+    """`x + b`, for a bias `b` (features,) with one entry for each entry of the last axis of `x`.
+
+    >>> nf.run(nf.bias_add([[1, 2], [3, 4]], [10, 20])).tolist()
+    [[11, 22], [13, 24]]
+    """
     x, b = promote("bias_add", [x, b], "number")
     if b.ndim != 1 or dims.agree_shapes(x.shape[-1:], b.shape) is None:
         remedy = "For a bias on another axis, add it yourself: x + b[:, None, None] for images."
@@ -163,5 +167,10 @@ stop_gradient_op = elementwise(
 
 
 def stop_gradient(x: Any) -> Tensor:
-    """`x`, treated as a constant by `nf.grad`."""
+    """`x`, treated as a constant by `nf.grad`.
+
+    >>> x = nf.constant(3.0)
+    >>> nf.run(nf.grad(x * nf.stop_gradient(x), x)).tolist()
+    3.0
+    """
     return stop_gradient_op(as_tensor(x))

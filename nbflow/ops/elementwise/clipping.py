@@ -27,7 +27,11 @@ clip_op = elementwise(
 
 
 def clip(x: Any, a_min: Any = None, a_max: Any = None) -> Tensor:
-    """`x`, limited to a range. With both bounds, `x` gets the gradient at a bound as well."""
+    """`x`, limited to a range. With both bounds, `x` gets the gradient at a bound as well.
+
+    >>> nf.run(nf.clip([-5, 1, 5], 0, 2)).tolist()
+    [0, 1, 2]
+    """
     if a_min is None:
         return as_tensor(x) if a_max is None else minimum(x, a_max)
     return maximum(x, a_min) if a_max is None else clip_op(x, a_min, a_max)

@@ -150,32 +150,56 @@ round = elementwise(
 
 
 def log2(x: Any) -> Tensor:
-    """The logarithm to base 2."""
+    """The logarithm to base 2.
+
+    >>> round(float(nf.run(nf.log2(8))), 3)
+    3.0
+    """
     return log(x) / math.log(2)
 
 
 def log10(x: Any) -> Tensor:
-    """The logarithm to base 10."""
+    """The logarithm to base 10.
+
+    >>> round(float(nf.run(nf.log10(100))), 3)
+    2.0
+    """
     return log(x) / math.log(10)
 
 
 def tan(x: Any) -> Tensor:
-    """The tangent of x, in radians."""
+    """The tangent of x, in radians.
+
+    >>> round(float(nf.run(nf.tan(np.pi / 4))), 3)
+    1.0
+    """
     return sin(x) / cos(x)
 
 
 def arctan(x: Any) -> Tensor:
-    """The inverse tangent."""
+    """The inverse tangent.
+
+    >>> round(float(nf.run(nf.arctan(1))), 3)
+    0.785
+    """
     return arctan2(x, 1)
 
 
 def arcsin(x: Any) -> Tensor:
-    """The inverse sine."""
+    """The inverse sine.
+
+    >>> round(float(nf.run(nf.arcsin(1))), 3)
+    1.571
+    """
     return arctan2(x, _other_leg(x))
 
 
 def arccos(x: Any) -> Tensor:
-    """The inverse cosine."""
+    """The inverse cosine.
+
+    >>> round(float(nf.run(nf.arccos(-1))), 3)
+    3.142
+    """
     return arctan2(_other_leg(x), x)
 
 
@@ -184,5 +208,9 @@ def _other_leg(x: Any) -> Tensor:
 
 
 def arctanh(x: Any) -> Tensor:
-    """The inverse of `tanh`."""
+    """The inverse of `tanh`.
+
+    >>> round(float(nf.run(nf.arctanh(0.5))), 3)
+    0.549
+    """
     return (log1p(x) - log1p(negative(x))) / 2

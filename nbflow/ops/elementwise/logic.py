@@ -65,7 +65,12 @@ where_op = TensorOp(
 
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:
-    """`x` where `condition` holds, else `y`. The branch not picked cannot spoil a gradient."""
+    """`x` where `condition` holds, else `y`. The branch not picked cannot spoil a gradient.
+
+    >>> x = nf.constant([-4.0, 9.0])
+    >>> nf.run(nf.where(x > 0, nf.sqrt(x), 0)).tolist()
+    [0.0, 3.0]
+    """
     if isinstance(condition, bool):
         raise DTypeError(
             f"where was given Python's {condition} as its condition. To compare the elements of "

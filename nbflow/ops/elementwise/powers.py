@@ -57,5 +57,9 @@ power_op = elementwise(
 
 
 def power(a: Any, b: Any) -> Tensor:
-    """a ** b. Integers stay integers, unless b is a negative Python number."""
+    """a ** b. Integers stay integers, unless b is a negative Python number.
+
+    >>> nf.run(nf.power([2, 3], 2)).tolist()
+    [4, 9]
+    """
     return power_op(a, float(b) if isinstance(b, int) and b < 0 else b)

@@ -73,27 +73,47 @@ def pool(op: TensorOp, rank: int, x: Any, size: Any, stride: Any, padding: Any) 
 
 
 def max_pool2d(x: Any, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
-    """The maximum of each window of (N, C, H, W). Elements that tie share the gradient equally."""
+    """The maximum of each window of (N, C, H, W). Elements that tie share the gradient equally.
+
+    >>> nf.run(nf.max_pool2d([[[[1, 2], [3, 4]]]], 2)).tolist()
+    [[[[4.0]]]]
+    """
     return pool(max_pool_op, 2, x, size, stride, padding)
 
 
 def max_pool1d(x: Any, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
-    """The maximum of each window of (N, C, L). Elements that tie share the gradient equally."""
+    """The maximum of each window of (N, C, L). Elements that tie share the gradient equally.
+
+    >>> nf.run(nf.max_pool1d([[[1, 2, 7, 3]]], 2)).tolist()
+    [[[2.0, 7.0]]]
+    """
     return pool(max_pool_op, 1, x, size, stride, padding)
 
 
 def avg_pool2d(x: Any, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
-    """The mean of each window of (N, C, H, W). Padding counts as zeros."""
+    """The mean of each window of (N, C, H, W). Padding counts as zeros.
+
+    >>> nf.run(nf.avg_pool2d([[[[1, 2], [3, 4]]]], 2)).tolist()
+    [[[[2.5]]]]
+    """
     return pool(avg_pool_op, 2, x, size, stride, padding)
 
 
 def avg_pool1d(x: Any, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
-    """The mean of each window of (N, C, L). Padding counts as zeros."""
+    """The mean of each window of (N, C, L). Padding counts as zeros.
+
+    >>> nf.run(nf.avg_pool1d([[[1, 2, 7, 3]]], 2)).tolist()
+    [[[1.5, 5.0]]]
+    """
     return pool(avg_pool_op, 1, x, size, stride, padding)
 
 
 def upsample(x: Any, scale: Any, mode: str = "nearest") -> Tensor:
-    """(N, C, ...) made `scale` times as large, by "nearest" or "linear" interpolation."""
+    """(N, C, ...) made `scale` times as large, by "nearest" or "linear" interpolation.
+
+    >>> nf.run(nf.upsample([[[0, 4]]], 2, "linear")).tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
+    """
     (x,) = promote("upsample", [x], "float")
     require_channels_first("upsample", x, max(x.ndim - 2, 1))
     if mode not in ("nearest", "linear", "bilinear"):

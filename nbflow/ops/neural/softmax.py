@@ -101,17 +101,29 @@ logsumexp_op = composite(
 
 
 def logsumexp(x: Any, axis: reductions.Axes = None, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))` over `axis`, without overflow; over everything by default."""
+    """`log(sum(exp(x)))` over `axis`, without overflow; over everything by default.
+
+    >>> round(float(nf.run(nf.logsumexp([1000, 1000]))), 3)
+    1000.693
+    """
     return reductions.reduce(logsumexp_op, promote("logsumexp", [x], "float")[0], axis, keepdims)
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
-    """Positive numbers that sum to 1 along `axis`, in proportion to `exp(x)`."""
+    """Positive numbers that sum to 1 along `axis`, in proportion to `exp(x)`.
+
+    >>> nf.run(nf.softmax([1000, 1000])).tolist()
+    [0.5, 0.5]
+    """
     (x,) = promote("softmax", [x], "float")
     return softmax_op(x, axis=one_axis("softmax", x, axis))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
-    """`log(softmax(x))`, without overflow or underflow."""
+    """`log(softmax(x))`, without overflow or underflow.
+
+    >>> nf.run(nf.log_softmax([0, 1000])).tolist()
+    [-1000.0, 0.0]
+    """
     (x,) = promote("log_softmax", [x], "float")
     return log_softmax_op(x, axis=one_axis("log_softmax", x, axis))
