@@ -139,19 +139,18 @@ class _Refused:
         self._name, self._remedy = name, remedy
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
         if self._name in getattr(instance, "__dict__", ()):
             return vars(instance)[self._name]
-        raise self._error(instance)
+        # For the class too, or a dataclass would take this for the default of a field.
+        raise self._error(owner or type(instance))
 
     def __set__(self, instance: object, value: Any) -> None:
         if not hasattr(instance, "__dict__"):
-            raise self._error(instance)
+            raise self._error(type(instance))
         vars(instance)[self._name] = value
 
-    def _error(self, instance: object) -> SpellingError:
-        problem = f"{type(instance).__name__} has no attribute {self._name!r}"
+    def _error(self, owner: type) -> SpellingError:
+        problem = f"{owner.__name__} has no attribute {self._name!r}"
         return SpellingError(_at_the_line(problem, self._remedy))
 
 
@@ -173,5 +172,7 @@ def refusing(advice: Mapping[str, str]) -> Callable[[type[_Class]], type[_Class]
 
 def _without_refused(instance: object) -> list[str]:
     """What `dir` gives, so that completion does not offer what would be refused."""
-    names, cls = object.__dir__(instance), type(instance)
-    return [name for name in names if not isinstance(getattr(cls, name, None), _Refused)]
+    found = {
+        name: inspect.getattr_static(instance, name, None) for name in object.__dir__(instance)
+    }
+    return [name for name, attribute in found.items() if not isinstance(attribute, _Refused)]
