@@ -21,12 +21,13 @@ from nbflow.ir.errors import (
     ShapeError,
     StaleGraphWarning,
 )
+from nbflow.ir.habits import no_such_name as _no_such_name
 from nbflow.ir.types import set_default_float
 from nbflow.ops import *  # noqa: F403
+from nbflow.ops.core.foreign_names import FOREIGN_NAMES as _FOREIGN_NAMES
 from nbflow.runtime import *  # noqa: F403
+from nbflow.support.version import __version__ as __version__
 from nbflow.transforms import *  # noqa: F403
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DTypeError",
@@ -50,6 +51,7 @@ __all__ += runtime.__all__
 __all__ += transforms.__all__
 
 if _typing.TYPE_CHECKING:  # one line for each name in _LAZY, for type checkers and editors
+    from nbflow import models as models
     from nbflow.formats.checkpoint import load as load
     from nbflow.formats.checkpoint import save as save
     from nbflow.formats.onnx.exporting.model import export_onnx as export_onnx
@@ -59,9 +61,15 @@ if _typing.TYPE_CHECKING:  # one line for each name in _LAZY, for type checkers 
     from nbflow.notebook.widgets.stepping import backprop as backprop
     from nbflow.sweeps.running import sweep as sweep
     from nbflow.testing.gradient_check import check_gradients as check_gradients
-    from nbflow.train.callbacks import Checkpoint as Checkpoint
-    from nbflow.train.callbacks import EarlyStopping as EarlyStopping
+    from nbflow.train.callbacks.checkpoints import Checkpoint as Checkpoint
+    from nbflow.train.callbacks.logs import CSVLog as CSVLog
+    from nbflow.train.callbacks.logs import TensorBoardLog as TensorBoardLog
+    from nbflow.train.callbacks.monitors import EarlyStopping as EarlyStopping
+    from nbflow.train.callbacks.monitors import ReduceOnPlateau as ReduceOnPlateau
+    from nbflow.train.callbacks.show import Show as Show
     from nbflow.train.lbfgs import lbfgs as lbfgs
+    from nbflow.train.monitoring.watching import watch as watch
+    from nbflow.train.objective import Phase as Phase
     from nbflow.train.trainer import Trainer as Trainer
     from nbflow.viz.graph.drawing import draw as draw
     from nbflow.viz.plots.figures import plot_curves as plot_curves
@@ -78,8 +86,14 @@ _LAZY: dict[str, str] = {
     "lbfgs": "nbflow.train.lbfgs",
     "load": "nbflow.formats.checkpoint",
     "save": "nbflow.formats.checkpoint",
-    "Checkpoint": "nbflow.train.callbacks",
-    "EarlyStopping": "nbflow.train.callbacks",
+    "Checkpoint": "nbflow.train.callbacks.checkpoints",
+    "EarlyStopping": "nbflow.train.callbacks.monitors",
+    "ReduceOnPlateau": "nbflow.train.callbacks.monitors",
+    "CSVLog": "nbflow.train.callbacks.logs",
+    "TensorBoardLog": "nbflow.train.callbacks.logs",
+    "Show": "nbflow.train.callbacks.show",
+    "Phase": "nbflow.train.objective",
+    "watch": "nbflow.train.monitoring.watching",
     "export_onnx": "nbflow.formats.onnx.exporting.model",
     "import_onnx": "nbflow.formats.onnx.importing.model",
     "sweep": "nbflow.sweeps.running",
@@ -94,8 +108,10 @@ _EXTRA_OF_PACKAGE = {"cloudpickle": "dask", "dask": "dask", "distributed": "dask
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "models":
+        return _importlib.import_module("nbflow.models")
     if name not in _LAZY:
-        raise AttributeError(f"module 'nbflow' has no attribute {name!r}")
+        raise _no_such_name("nbflow", name, _FOREIGN_NAMES, __dir__())
     try:
         module = _importlib.import_module(_LAZY[name])
     except ModuleNotFoundError as error:
@@ -108,7 +124,7 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY, "__version__", "load_ipython_extension"})
+    return sorted({*__all__, *_LAZY, "models", "__version__", "load_ipython_extension"})
 
 
 def _unavailable(name: str, package: str) -> _typing.Callable[..., _typing.NoReturn]:

@@ -15,7 +15,11 @@ from nbflow.optim.settings import setting
 
 
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum."""
+    """Gradient descent, with optional momentum.
+
+    >>> nf.optim.SGD(0.1, momentum=0.9)
+    SGD(lr=0.1, momentum=0.9)
+    """
 
     def __init__(
         self, lr: float = 1e-3, momentum: float = 0, nesterov: bool = False, **options: Any
@@ -36,7 +40,11 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Steps by the running mean of the gradient, over the root of that of its square."""
+    """Steps by the running mean of the gradient, over the root of that of its square.
+
+    >>> nf.optim.Adam(3e-4, clip_norm=1)
+    Adam(lr=0.0003, clip_norm=1.0, betas=(0.9, 0.999), eps=1e-08)
+    """
 
     def __init__(
         self,
@@ -59,14 +67,18 @@ class Adam(Optimizer):
         new_mean = _average(mean, gradient, self.betas[0])
         new_square = _average(square, ops.square(gradient), self.betas[1])
         # Both averages start at zero, so early on they are too small by these factors.
-        steps = ops.cast(self.count + 1, "float64")
+        steps = ops.cast(self.count_of(variable) + 1, "float64")
         first, second = (ops.cast(1 - beta**steps, variable.dtype) for beta in self.betas)
         change = lr / first * new_mean / (ops.sqrt(new_square) * (1 / ops.sqrt(second)) + self.eps)
         return {variable: start - change, mean: new_mean, square: new_square}
 
 
 class AdamW(Adam):
-    """Adam with a weight decay that shrinks the variables directly, not through the averages."""
+    """Adam with a weight decay that shrinks the variables directly, not through the averages.
+
+    >>> nf.optim.AdamW(1e-3, weight_decay=0.1).weight_decay
+    0.1
+    """
 
     def __init__(
         self,
@@ -79,13 +91,16 @@ class AdamW(Adam):
         super().__init__(lr, betas, eps, weight_decay=weight_decay, **options)
 
     def rule(self, variable: Variable, gradient: Tensor, lr: Tensor) -> Updates:
-        return self._move(variable, variable * (1 - lr * self.weight_decay), gradient, lr)
+        return self._move(variable, variable * (1 - lr * self.decay_of(variable)), gradient, lr)
 
 
 class RMSprop(Optimizer):
     """Steps by the gradient over the root of the running mean of its square.
 
     With `centered`, it divides by the running standard deviation instead.
+
+    >>> nf.optim.RMSprop(1e-3)
+    RMSprop(lr=0.001, alpha=0.99, eps=1e-08)
     """
 
     def __init__(

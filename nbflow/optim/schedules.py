@@ -17,23 +17,43 @@ Schedule = Callable[[Tensor], Tensor]
 
 
 def linear(steps: int, end: float = 0.0) -> Schedule:
-    """From 1 to `end` in a straight line over `steps` steps, and then `end`."""
+    """From 1 to `end` in a straight line over `steps` steps, and then `end`.
+
+    >>> steps = nf.constant([0, 1, 2, 3, 4], "float64")
+    >>> nf.run(nf.optim.linear(4)(steps)).round(3).tolist()
+    [1.0, 0.75, 0.5, 0.25, 0.0]
+    """
     return _blend(steps, end, lambda done: 1 - done)
 
 
 def cosine(steps: int, end: float = 0.0) -> Schedule:
-    """From 1 to `end` along half a cosine wave over `steps` steps, and then `end`."""
+    """From 1 to `end` along half a cosine wave over `steps` steps, and then `end`.
+
+    >>> steps = nf.constant([0, 1, 2, 3, 4], "float64")
+    >>> nf.run(nf.optim.cosine(3)(steps)).round(3).tolist()
+    [1.0, 0.75, 0.25, 0.0, 0.0]
+    """
     return _blend(steps, end, lambda done: (1 + ops.cos(math.pi * done)) / 2)
 
 
 def exponential(factor: float, steps: int = 1, staircase: bool = False) -> Schedule:
-    """Multiplies the rate by `factor` every `steps` steps: smoothly, or else in jumps."""
+    """Multiplies the rate by `factor` every `steps` steps: smoothly, or else in jumps.
+
+    >>> steps = nf.constant([0, 1, 2, 3, 4], "float64")
+    >>> nf.run(nf.optim.exponential(0.5, 2, staircase=True)(steps)).round(3).tolist()
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
     base, period = setting("factor", factor, positive=True), setting("steps", steps, positive=True)
     return lambda step: base ** (step // period if staircase else step / period)
 
 
 def warmup(steps: int, then: Schedule | None = None) -> Schedule:
-    """From 1/`steps` up to 1 over the first `steps` steps. The schedule `then` follows."""
+    """From 1/`steps` up to 1 over the first `steps` steps. The schedule `then` follows.
+
+    >>> steps = nf.constant([0, 1, 2, 3, 4], "float64")
+    >>> nf.run(nf.optim.warmup(2, then=nf.optim.linear(2))(steps)).round(3).tolist()
+    [0.5, 1.0, 1.0, 0.5, 0.0]
+    """
     length = setting("steps", steps)
 
     def factor(step: Tensor) -> Tensor:

@@ -3,44 +3,76 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 from nbflow.ir.errors import FeedError, GraphError
+from nbflow.ir.habits import misfit
+from nbflow.ir.messages import warn
 from nbflow.runtime.feeds.conversion import missing_feeds
-from nbflow.train.data.forms import Batches, Table, as_columns, as_data, exhausted
+from nbflow.train.data.forms import Batches, Table, as_columns, as_data, exhausted, usage
+from nbflow.train.data.names import ColumnNames
 from nbflow.train.fit_plan import FitPlan, whole_number
-from nbflow.train.objective import Objective
-from nbflow.train.step_cache import FitInputs
+from nbflow.train.objective import Objective, placeholders
+from nbflow.train.stepping.step_cache import FitInputs
 
-_HOOKS = ("on_step", "on_epoch", "on_end")
+_HOOKS = ("on_step", "on_epoch", "on_end", "on_start", "before_epoch", "on_interrupt")
+_FOREIGN_HOOK = re.compile(
+    r"on_(train_|validation_)?(train|fit|epoch|batch|step)_(begin|start|end)"
+)
 
 
 def checked_inputs(
-    objective: Objective, data: Any, feeds: Any, validation: Any, callbacks: Any, size: int | None
+    objective: Objective, given: FitInputs, size: int | None, names: ColumnNames
 ) -> FitInputs:
     """The data, feeds and callbacks of a call, checked for batches of `size`."""
-    whole = as_columns({} if feeds is None else feeds)
+    whole = as_columns({} if given.feeds is None else given.feeds)
     needed = objective.inputs(whole)
     data, validation = (
-        part if isinstance(part, Table | Batches | None) else as_data(part, needed)
-        for part in (data, validation)
+        part if isinstance(part, Table | Batches | None) else as_data(part, needed, size, names)
+        for part in (given.data, given.validation)
     )
     for part in (data, validation):
         if isinstance(part, Table):
             part.check(size or part.rows)
-    if isinstance(validation, Table) and (absent := objective.inputs(whole | validation.columns)):
+    if isinstance(validation, Table) and (
+        absent := placeholders(objective.logged.values(), whole | validation.columns)
+    ):
         raise FeedError(f"In the validation data: {missing_feeds(absent)}")
-    callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+    return FitInputs(data, whole, validation, _checked_callbacks(given.callbacks))
+
+
+def refuse_arrays(objective: Objective, call: str, arrays: tuple[Any, ...]) -> None:
+    """Answer `fit(X, Y)` and its like."""
+    if arrays:
+        raise misfit(
+            f"{call} takes its data as one dict, and its settings by name",
+            f"Write {call}({'tensors, ' * (call == 'predict')}{usage(objective.inputs())}"
+            f"{', epochs=10' * (call == 'fit')}).",
+        )
+
+
+def _checked_callbacks(given: Any) -> list[Any]:
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
     for callback in callbacks:
         if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in _HOOKS):
             raise GraphError(
                 f"A callback is an object with any of {', '.join(_HOOKS)}, but {callback!r} is not."
+                "\nEach of them takes the trainer, as in def on_epoch(self, trainer)."
             )
-    return FitInputs(data, whole, validation, callbacks)
+        for name in filter(_FOREIGN_HOOK.fullmatch, dir(callback)):
+            warn(f"{type(callback).__name__}.{name} is never called. Use {', '.join(_HOOKS)}.")
+    return callbacks
 
 
 def new_plan(
-    inputs: FitInputs, epochs: Any, steps: Any, size: int | None, shuffle: bool, seed: int
+    inputs: FitInputs,
+    epochs: Any,
+    steps: Any,
+    size: int | None,
+    shuffle: bool,
+    seed: int,
+    accumulate: int,
 ) -> FitPlan:
     """The plan of a new fit. It refuses generators that the second epoch would find empty."""
     epochs, steps = whole_number("epochs", epochs, 0), whole_number("steps", steps, 0)
@@ -49,15 +81,20 @@ def new_plan(
             raise exhausted()
     epochs = 1 if epochs is None and steps is None else epochs
     given = [name for name in ("data", "feeds", "validation") if getattr(inputs, name)]
-    return FitPlan(epochs, steps, size, shuffle, seed, _rows_of(inputs), given)
+    return FitPlan(epochs, steps, size, shuffle, seed, _rows_of(inputs), given, accumulate)
 
 
 def _rows_of(inputs: FitInputs) -> int | None:
     return inputs.data.rows if isinstance(inputs.data, Table) else None
 
 
-def check_resumable(plan: FitPlan, inputs: FitInputs) -> None:
+def check_resumable(plan: FitPlan, inputs: FitInputs, accumulate: int) -> None:
     """Refuse to go on with anything that would not give the unbroken run."""
+    if accumulate != plan.accumulate:
+        raise GraphError(
+            f"The interrupted fit had accumulate={plan.accumulate}, but this trainer has "
+            f"{accumulate}. Make it as it was, or call fit to go on with other settings."
+        )
     if absent := [name for name in plan.given if not getattr(inputs, name)]:
         raise FeedError(
             f"A checkpoint does not hold the {' or the '.join(absent)} of its fit. Pass what fit "

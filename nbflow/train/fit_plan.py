@@ -11,7 +11,8 @@ import numpy as np
 
 from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array
-from nbflow.train.monitoring.history import History
+from nbflow.runtime.size_history import FitHistory
+from nbflow.train.monitoring.history import History, Scores
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,17 @@ class FitPlan:
     """Of the arrays, or `None` for an iterable or for no data."""
     given: list[str]
     """Which of "data", "feeds" and "validation" the fit has."""
+    accumulate: int = 1
+
+    @property
+    def step_rows(self) -> int | None:
+        """How many rows a step takes, or `None` for all."""
+        return self.batch_size and self.batch_size * self.accumulate
 
     @property
     def pass_length(self) -> int | None:
         """How many steps a pass over the arrays takes."""
-        return math.ceil(self.rows / (self.batch_size or self.rows)) if self.rows else None
+        return math.ceil(self.rows / (self.step_rows or self.rows)) if self.rows else None
 
     def order_of(self, passes: int) -> Array | None:
         """The rows in the order of the pass that has `passes` others before it."""
@@ -57,6 +64,10 @@ class Position:
     cut_short: bool = False
     ended: bool = False
     """Whether the callbacks have had the last `on_end`."""
+    extended_at: int = 0
+    """The epoch at which a fit that had stopped early was told to go on. Patience starts there."""
+    sizes: FitHistory | dict[str, Any] | None = None
+    """The sizes that its batches have had, or what a checkpoint held of them."""
     runs_on: bool = field(default=False, init=False)
     """Whether passes follow without a wait, and are recorded as epochs afterwards."""
 
@@ -66,7 +77,7 @@ class Position:
         step, passes = len(history.batch_sizes), before.passes if before else 0
         new = cls(plan, history, step, len(history.epoch_ends), step, passes)
         if before and before.pass_start != step:
-            cuts = {(p.rows, p.batch_size, p.shuffle) for p in (plan, before.plan)}
+            cuts = {(p.rows, p.step_rows, p.shuffle) for p in (plan, before.plan)}
             if len(cuts) == 1 and plan.rows and plan.epochs is None:
                 new.pass_start = before.pass_start
             else:
@@ -79,6 +90,11 @@ class Position:
         return len(self.history.batch_sizes)
 
     @property
+    def epoch_start(self) -> int:
+        """The first step of the epoch that is not yet recorded."""
+        return max([self.pass_start, *self.history.epoch_ends[-1:]])
+
+    @property
     def step_is_epoch(self) -> bool:
         """Whether passes run on, and each is the same single batch."""
         return self.runs_on and self.plan.pass_length in (None, 1)
@@ -89,6 +105,11 @@ class Position:
         recorded = max([self.first_step, *self.history.epoch_ends[-1:]]) == self.step
         return self.cut_short or (recorded and not self.steps_left()) or not self.epochs_left()
 
+    def saved_sizes(self) -> dict[str, Any] | None:
+        """`sizes` as JSON. Those of arrays follow from the plan, so they need no saving."""
+        sizes = None if self.plan.rows or "data" not in self.plan.given else self.sizes
+        return sizes.saved() if isinstance(sizes, FitHistory) else sizes
+
     def shuffle_for(self, step: int) -> None:
         """If a pass begins at `step`, have its order ready."""
         ahead, into_pass = divmod(step - self.pass_start, self.plan.pass_length or 1)
@@ -97,8 +118,8 @@ class Position:
 
     def next_rows(self) -> Array | slice:
         """The rows that the next step takes."""
-        rows, size = self.plan.rows, self.plan.batch_size
-        if not (rows and size and size < rows):
+        rows, size = self.plan.rows, self.plan.step_rows
+        if not (rows and size and (self.plan.batch_size or 0) < rows):
             return slice(None)
         order, start = self.plan.order_of(self.passes), (self.step - self.pass_start) * size
         return (np.arange(rows) if order is None else order)[start : start + size]
@@ -116,19 +137,19 @@ class Position:
         into_pass = self.step - self.pass_start
         return min(self.steps_left(), self.epochs_left() * pass_length - into_pass)
 
-    def end_epoch(self, validation: dict[str, float], whole: bool) -> None:
+    def end_epoch(self, validation: Scores, exact: Scores, whole: bool) -> None:
         """Record the steps since the last epoch. They are a `whole` pass, or end inside one."""
-        self._record(self.step, validation, whole)
+        self._record(self.step, validation, exact, whole)
         self.told = 0
 
     def catch_up(self) -> None:
         """Record the epochs of passes that have run on."""
         length = self.plan.pass_length or 1
         while self.runs_on and self.pass_start + length <= self.step:
-            self._record(self.pass_start + length, {}, whole=True)
+            self._record(self.pass_start + length, {}, {}, whole=True)
 
-    def _record(self, end: int, scores: dict[str, float], whole: bool) -> None:
-        self.history.add_epoch(max([self.pass_start, *self.history.epoch_ends[-1:]]), end, scores)
+    def _record(self, end: int, validation: Scores, exact: Scores, whole: bool) -> None:
+        self.history.add_epoch(self.epoch_start, end, validation, exact)
         if whole:
             self.passes, self.pass_start = self.passes + 1, end
 

@@ -30,6 +30,11 @@ def lbfgs(
 
     It estimates the curvature from the last `memory` gradients, and so needs a smooth loss without
     dropout; float64 helps. The variables end at the last point accepted, after an interrupt too.
+
+    >>> w = nf.variable(0.0, "float64")
+    >>> losses = nf.lbfgs((w - 3) ** 2, steps=10)
+    >>> round(float(nf.run(w)), 6)
+    3.0
     """
     session = session or default_session()
     gradients = trainable_gradients(loss, variables)

@@ -52,3 +52,48 @@ def test_only_the_chosen_variables_are_trained():
 def test_a_bad_setting(make, words):
     with pytest.raises(nf.GraphError, match=words):
         make()
+
+
+def test_assigning_a_setting_reaches_a_trainer_and_is_refused_for_a_bare_step():
+    w, sgd = nf.variable(0.0), optim.SGD(9.0)
+    sgd.lr = 1
+    trainer = nf.Trainer(-w, sgd, session=nf.Session("reference"))
+    trainer.fit()
+    sgd.lr *= 2
+    trainer.fit()
+    sgd.group(w, lr_scale=2).clip_norm = 0.5
+    trainer.fit()
+    assert trainer.session.run(w) == pytest.approx(1 + 2 + 2)
+    (bare := optim.SGD()).updates(-w)
+    with pytest.raises(nf.GraphError, match=r"session.assign\(optimizer.lr, rate\)"):
+        bare.lr = 0.5
+
+
+def test_a_shared_adam_starts_afresh_for_new_variables_and_saves_both_counts(tmp_path):
+    def stages():
+        a, b, adam = nf.variable(0.0, name="a"), nf.variable(0.0, name="b"), optim.Adam(0.1)
+        session = nf.Session("reference")
+        return [nf.Trainer(loss, adam, session=session) for loss in (-a, -a - b)]
+
+    (first, second), (_, loaded) = stages(), stages()
+    first.fit(steps=50)
+    second.fit(steps=5)
+    nf.save(tmp_path / "run", second)
+    nf.load(tmp_path / "run", loaded)
+    loaded.fit(steps=5)
+    assert loaded.session.run(loaded.variables()) == pytest.approx({"a": 6, "b": 1}, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("habit", "remedy"),
+    [
+        (lambda net: optim.Adam(net.variables()), "is the learning rate, not the variables"),
+        (lambda net: optim.SGD(net.variables().values(), lr=0.1), "give variables= to nf.Trainer"),
+        (lambda net: optim.Adam(learning_rate=0.1), "Use lr="),
+        (lambda net: optim.Adam().zero_grad(), "takes whole steps"),
+        (lambda net: optim.Adam().param_groups, "optimizer.group"),
+    ],
+)
+def test_a_habit_is_answered_at_its_line(habit, remedy):
+    with pytest.raises(nf.NbflowError, match=f"(?s)(?=.*test_optimizer.py, line)(?=.*{remedy})"):
+        habit(nf.nn.Dense(2, 2))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.train.monitoring.events import Watcher, watching
 from tests.train.models import AtStep, Model, assert_same_arrays, assert_same_run
 
 ENDLESS = 10**9
@@ -81,3 +82,37 @@ def test_python_exits_cleanly_during_a_background_fit():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert "Stopped at step" in done.stdout
+
+
+def climbing():
+    w = nf.variable(0.0, "float64")
+    sgd = nf.optim.SGD(2.0, schedule=lambda step: 0 * step + 0.5)
+    return nf.Trainer(-w, sgd, session=nf.Session("reference"))
+
+
+def test_a_paused_fit_takes_a_new_total():
+    trainer = climbing()
+    trainer.fit(epochs=ENDLESS, background=True)
+    trainer.pause()
+    trainer.resume(epochs=(total := trainer.step + 5))
+    assert len(trainer.wait(60)["loss"]) == total
+
+
+def test_the_history_can_be_read_while_it_grows():
+    trainer = climbing()
+    history = trainer.fit(epochs=ENDLESS, background=True)
+    while len((now := history.copy()).epoch_ends) < 200:
+        assert len(now["loss"]) == len(now.epoch_ends) <= len(now.steps["loss"])
+    trainer.stop()
+
+
+def test_the_display_is_told_the_rate_and_its_schedule():
+    seen = []
+
+    class Display(Watcher):
+        def end(self, progress):
+            seen.append((progress.learning_rate, progress.scheduled_rate))
+
+    with watching(Display):
+        climbing().fit(steps=2, callbacks=[AtStep(1, lambda trainer: trainer.set_learning_rate(3))])
+    assert seen == [(3, 1.5)]

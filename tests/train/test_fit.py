@@ -1,5 +1,6 @@
 """`fit`, `evaluate` and `predict`."""
 
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -202,6 +203,13 @@ def test_bad_settings_are_refused_before_any_step(options, message):
     with pytest.raises(nf.GraphError, match=message):
         model.fit(**options)
     assert (model.trainer.step, model.trainer.status) == (0, "ready")
+
+
+def test_a_trainer_is_freed_without_the_garbage_collector():
+    model = Model(nf.Session("reference")).fit(callbacks=[nf.EarlyStopping()])
+    gone = weakref.ref(model.trainer)
+    del model
+    assert gone() is None
 
 
 def test_bad_parts_of_a_trainer_are_named():

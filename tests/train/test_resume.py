@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.train.control.signals import PatientInterrupt
 from nbflow.train.data import sources
 from tests.train.models import AtStep, Model, arrays, assert_same_run, interrupt, plain_run
 
@@ -142,3 +143,15 @@ def test_resume_refuses_what_would_not_give_the_unbroken_run():
         model.trainer.resume(epoch=3)
     model.trainer.resume(model.data, epochs=2, batch_size=16)
     assert_same_run(model, Model().fit(epochs=2))
+
+
+def test_two_quick_interrupts_leave_no_third_behind():
+    with pytest.raises(KeyboardInterrupt):
+        PatientInterrupt().__enter__()  # as if the second had cut `__exit__` short
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    try:
+        time.sleep(0.6)
+    except KeyboardInterrupt:
+        pytest.fail("A third interrupt came.")

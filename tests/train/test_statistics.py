@@ -71,6 +71,7 @@ def flags(activation, depth, scale=1.0, bias=0.0):
         ((nf.relu, 1, 1.0, -2.0), "Dead units in layers.0 relu"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*already the output of a sigmoid")
 def test_trouble_is_flagged_in_plain_words(model, flag):
     assert flags(*model)[0].startswith(flag)
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import _thread
 import signal
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 _GRACE = 0.4
@@ -20,8 +23,8 @@ class PatientInterrupt:
 
     def __init__(self) -> None:
         self.arrived = False
-        self._timer: threading.Timer | None = None
-        self._installed = self._heeded = False
+        self._installed = self._heeded = self._shielded = False
+        self._due, self._insisting = 0.0, threading.Lock()
 
     def __enter__(self) -> Self:
         on_main = threading.current_thread() is threading.main_thread()
@@ -42,22 +45,33 @@ class PatientInterrupt:
     def heed(self) -> None:
         """The fit is ending, so there is no need to insist."""
         self._heeded = True
-        if self._timer:
-            self._timer.cancel()
-            self._timer.join()
+        with self._insisting:  # a signal that is being sent lands here, and not after the fit
+            pass
+
+    @contextmanager
+    def shield(self) -> Iterator[None]:
+        """Only a second interrupt ends this block. A generator would not survive the first."""
+        self._shielded = True
+        try:
+            yield
+        finally:
+            self._due, self._shielded = time.monotonic() + _GRACE, False
 
     def _handle(self, number: int, frame: Any) -> None:
-        if self.arrived:
+        if self.arrived:  # all is tidied here, since this error may cut `__exit__` short
+            self._heeded = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             raise KeyboardInterrupt
-        self.arrived = True
-        if not self._heeded:
-            timer = threading.Timer(_GRACE, _insist)
-            timer.start()
-            self._timer = timer
+        self.arrived, self._due = True, time.monotonic() + _GRACE
+        _thread.start_new_thread(self._insist, ())  # `Thread.start` waits, so it can be interrupted
 
-
-def _insist() -> None:
-    if hasattr(signal, "pthread_kill"):  # unlike interrupt_main, it also ends a sleep or a read
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    else:
-        _thread.interrupt_main()
+    def _insist(self) -> None:
+        while not self._heeded and (self._shielded or time.monotonic() < self._due):
+            time.sleep(0.02)
+        with self._insisting:
+            if self._heeded:
+                return
+            if hasattr(signal, "pthread_kill"):  # unlike interrupt_main, it also ends a sleep
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            else:
+                _thread.interrupt_main()

@@ -1,12 +1,16 @@
-"""The forms of data that `fit` accepts: arrays of equal length, and iterables of batches."""
+"""The forms of data that `fit` accepts: arrays of equal length, data sets, and iterables."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from nbflow.ir import origin
 from nbflow.ir.errors import FedShapeError, FeedError
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.types import Array
@@ -14,6 +18,7 @@ from nbflow.ops.core.tensor import Tensor
 from nbflow.runtime.feeds.conversion import adopt, as_feed, bind_sizes
 from nbflow.runtime.feeds.foreign import FILL_OR_DROP, on_host, refusal
 from nbflow.runtime.feeds.resident import Resident
+from nbflow.train.data.names import ColumnNames, Fields, warn_if_misaligned
 
 Columns = dict[Tensor, Any]
 """For each fed tensor, a NumPy array, a CuPy array or a `Resident`."""
@@ -22,8 +27,11 @@ Columns = dict[Tensor, Any]
 class Table:
     """Arrays with one example in each row. They stay the caller's, and are only read."""
 
-    def __init__(self, data: Mapping[Any, Any]) -> None:
-        self.columns = as_columns(data)
+    lazy = False
+    """Whether `columns` only have the right shapes, and the rows are made when they are taken."""
+
+    def __init__(self, data: Mapping[Any, Any], names: ColumnNames | None = None) -> None:
+        self.columns = as_columns(data, names)
         self.rows = _common_length(self.columns)
 
     @property
@@ -59,39 +67,79 @@ class Table:
                     raise refusal(x, f"a missing value (NaN) in {where}", FILL_OR_DROP)
 
 
-class Batches:
-    """An iterable of dicts, by tensor or by name, or of tuples in the order of `inputs`."""
+class Examples(Table):
+    """A data set that gives one example for each index, such as PyTorch's or Hugging Face's."""
 
-    def __init__(self, iterable: Iterable[Any], inputs: Sequence[Tensor]) -> None:
-        self._iterable, self._inputs = iterable, inputs
+    lazy = True
+
+    def __init__(self, dataset: Any, fields: Fields, first: Columns) -> None:
+        self._dataset, self._fields, self.rows = dataset, fields, len(dataset)
+        self.columns = {x: np.broadcast_to(0, (self.rows, *a.shape)) for x, a in first.items()}
+
+    def take(self, rows: Array | slice) -> Columns:
+        numbers = list(range(self.rows)[rows]) if isinstance(rows, slice) else rows.tolist()
+        several = getattr(self._dataset, "__getitems__", None)
+        examples = several(numbers) if several else [self._dataset[n] for n in numbers]
+        columns = _stacked([self._fields.by_tensor(example) for example in examples])
+        return {x: as_feed(x, column) for x, column in columns.items()}
+
+
+class Batches:
+    """An iterable of batches. If it gives single examples, they are put in batches of `size`."""
+
+    def __init__(
+        self, iterable: Iterable[Any], fields: Fields, size: int | None, names: ColumnNames
+    ) -> None:
+        self.iterable, self._fields, self._size, self._names = iterable, fields, size, names
         self.once = isinstance(iterable, Iterator)
         """Whether going through it uses it up."""
-        try:
-            self.length = len(iterable) if isinstance(iterable, Sized) else None
-        except TypeError:  # a DataLoader has a __len__ even if its data set has none
-            self.length = None
+        self.length = _length_of(iterable)
+        self._returned: list[Table] = []
+        self._broken_by: str | None = None
 
-    def __iter__(self) -> Iterator[Table]:
-        for number, batch in enumerate(self._iterable):
+    def starting_at(self, first: int) -> Iterator[Table]:
+        """The batches from the one numbered `first`. A generator goes on where it was left."""
+        while self._returned:
+            yield self._returned.pop(0)
+        yield from itertools.islice(self._tables(), 0 if self.once else first, None)
+
+    def put_back(self, tables: list[Table]) -> None:
+        """Keep batches that were taken and not used, if they could not be made again."""
+        if self.once:
+            self._returned[:0] = tables
+
+    def _tables(self) -> Iterator[Table]:
+        items = self._items()
+        for number, item in enumerate(items):
             try:
-                table = Table(self._by_tensor(batch))
+                data = self._fields.by_tensor(item)
+                if _is_example(data):
+                    rest = itertools.islice(items, self._size and self._size - 1)
+                    data = _stacked([data, *map(self._fields.by_tensor, rest)])
+                    count = _length_of(self.iterable)
+                    self.length = count and math.ceil(count / (self._size or count))
+                table = Table(data, self._names)
             except FeedError as error:
                 raise type(error)(f"In batch {number}: {error}") from None
             yield table
 
-    def _by_tensor(self, batch: Any) -> Mapping[Any, Any]:
-        if isinstance(batch, Mapping):
-            if all(isinstance(key, Tensor) for key in batch):
-                return batch
-            named = {x: batch[name_of(x)] for x in self._inputs if name_of(x) in batch}
-            return named or batch
-        parts = batch if isinstance(batch, tuple | list) else [batch]
-        if len(parts) > len(self._inputs):
+    def _items(self) -> Iterator[Any]:
+        items = iter(self.iterable)
+        while True:
+            try:
+                item = next(items)
+            except StopIteration:
+                break
+            except BaseException as error:
+                self._broken_by = type(error).__name__ if self.once else None
+                raise
+            self._broken_by = None
+            yield item
+        if self._broken_by:
             raise FeedError(
-                f"There are {len(parts)} arrays for {len(self._inputs)} placeholders.\n"
-                f"{lines_of(self._inputs)}\nYield dicts such as {{x: images, y: labels}}."
+                f"The generator was ended by a {self._broken_by}, and cannot go on. Nothing else "
+                "is lost: pass resume a new generator for the batches that are left."
             )
-        return dict(zip(self._inputs, parts, strict=False))
 
 
 def exhausted() -> FeedError:
@@ -103,21 +151,40 @@ def exhausted() -> FeedError:
     )
 
 
-def as_data(data: Any, inputs: Sequence[Tensor]) -> Table | Batches:
-    """What a user gave as data, for a model with these placeholders."""
+def as_data(
+    data: Any, inputs: Sequence[Tensor], size: int | None, names: ColumnNames
+) -> Table | Batches:
+    """What a user gave as data, for a model with these placeholders and batches of `size`."""
     if isinstance(data, Mapping):
-        return Table(data)
-    first = data[0] if isinstance(data, tuple | list) and data else data
-    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    if hasattr(first, "shape") or isinstance(data, str) or not iterable:
+        if splits := [key for key, part in data.items() if hasattr(part, "column_names")]:
+            raise FeedError(f"This data has several splits. Pass one, such as data[{splits[0]!r}].")
+        warn_if_misaligned(data)
+        return Table(data, names)
+    listed, fields = isinstance(data, tuple | list), Fields(inputs)
+    first = data[0] if listed and data else data
+    is_array = hasattr(first, "shape") and not hasattr(first, "column_names")
+    indexed = hasattr(data, "__getitem__")
+    if is_array or isinstance(data, str) or not (indexed or isinstance(data, Iterable)):
         raise FeedError(
-            f"Data is a dict such as {{x: inputs, y: targets}} with placeholders as keys, or an "
-            f"iterable of such batches, but this is a {type(data).__name__}."
+            f"Data is a dict with placeholders as keys, a data set, or an iterable of batches, but "
+            f"this is a {type(data).__name__}.\n  {origin.current()}\nWrite {usage(inputs)}."
         )
-    return Batches(data, inputs)
+    by_index = listed or hasattr(data, "__getitems__") or not isinstance(data, Iterable)
+    if indexed and by_index and _length_of(data):
+        with suppress(FeedError):  # `Batches` raises it again, with its place
+            if _is_example(example := fields.by_tensor(data[0])):
+                return Examples(data, fields, as_columns(example))
+    return Batches(data, fields, size, names)
 
 
-def as_columns(data: Mapping[Any, Any]) -> Columns:
+def usage(inputs: Sequence[Tensor]) -> str:
+    """Data for these placeholders, as a user would write it: `{x: inputs, y: targets}`."""
+    words = ["inputs", "targets"] if len(inputs) == 2 else ["array"] * len(inputs)
+    pairs = (f"{name_of(x).removeprefix('the ')}: {w}" for x, w in zip(inputs, words, strict=True))
+    return "{" + ", ".join(pairs) + "}"
+
+
+def as_columns(data: Mapping[Any, Any], names: ColumnNames | None = None) -> Columns:
     """Checked arrays. A conversion that cannot fail waits, so a memory map is not read whole."""
     if not isinstance(data, Mapping):
         raise FeedError(f"Feeds are a dict such as {{x: array}}, not a {type(data).__name__}.")
@@ -131,7 +198,7 @@ def as_columns(data: Mapping[Any, Any]) -> Columns:
         if isinstance(given, Resident):
             columns[x] = given
             continue
-        array = adopt(given, x)
+        array = adopt(given if names is None else names.aligned(x, given), x)
         safe = x.dtype.kind == "f" or np.can_cast(array.dtype, x.dtype)
         columns[x] = array if safe else as_feed(x, array)
     return columns
@@ -142,6 +209,25 @@ def place_in_rows(row: int, rest: Array) -> str:
     if len(rest) == 1:
         return f"row {row}, column {rest[0]}"
     return f"row {row}" + (f", at {rest.tolist()}" if len(rest) else "")
+
+
+def _length_of(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # a DataLoader has a __len__ even if its data set has none
+        return None
+
+
+def _is_example(data: Mapping[Any, Any]) -> bool:
+    """Whether it lacks the axis of rows."""
+    if not data or not all(isinstance(x, Tensor) and x.ndim for x in data):
+        return False
+    ranks = [len(a.shape if hasattr(a, "shape") else adopt(a, x).shape) for x, a in data.items()]
+    return 0 in ranks or ranks == [x.ndim - 1 for x in data]
+
+
+def _stacked(examples: Sequence[Mapping[Tensor, Any]]) -> Columns:
+    return {x: adopt([on_host(adopt(e[x], x)) for e in examples], x) for x in examples[0]}
 
 
 def _common_length(columns: Columns) -> int:

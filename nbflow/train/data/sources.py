@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbflow import ops
 from nbflow.ir import origin
 from nbflow.ir.graph import Value
+from nbflow.ir.traversal import rewrite
 from nbflow.ir.types import INT64, Array
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.ops.shapes.gather_scatter import gather_op
@@ -21,6 +23,9 @@ from nbflow.ops.shapes.slicing import slice_along
 from nbflow.runtime.feeds.conversion import as_array, as_feed, deliver
 from nbflow.runtime.feeds.resident import Resident
 from nbflow.runtime.session import Session
+from nbflow.runtime.size_history import FitHistory
+from nbflow.runtime.step import Step
+from nbflow.support import trees
 from nbflow.train.data.forms import Batches, Columns, Table, exhausted
 
 _PREFETCH_BYTES = 4 << 20
@@ -29,10 +34,14 @@ _MOST_TO_COPY = 1 << 30
 
 
 class Batch(NamedTuple):
+    """The feeds of a step, which hold `size` rows."""
+
     size: int
     feeds: Columns
     steps: float = 1
     """How many steps in a row take these same feeds."""
+    parts: Sequence[Batch] = ()
+    """For a step that accumulates, the batches that it is made of."""
 
 
 class Source:
@@ -44,6 +53,8 @@ class Source:
     """A smaller batch is the short last one."""
     layout: Hashable = None
     """Sources with equal layouts can share compiled steps."""
+    iterated = False
+    """Whether the user makes the batches."""
 
     def __init__(self, session: Session, table: Table | None, whole: Columns) -> None:
         self.session, self.table, self.whole = session, table, whole
@@ -54,7 +65,7 @@ class Source:
 
     @property
     def batched(self) -> list[Tensor]:
-        """The tensors that are fed rows. An iterable's are known from its first batch on."""
+        """The tensors that are fed rows. An iterable's are not known beforehand."""
         return list(self.table.columns) if self.table else []
 
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
@@ -64,19 +75,38 @@ class Source:
             self._batch = Batch(self.table.rows if self.table else 1, self.whole | columns)
         yield from [self._batch][first:]
 
-    def replay(self, rows: Array | slice) -> dict[Tensor, Array]:
-        """On the host, the feeds of a step that took these rows of the table."""
-        columns = self.table.columns if self.table else {}
-        feeds = {x: self._on_host(x, data, slice(None)) for x, data in self.whole.items()}
-        return feeds | {x: self._on_host(x, data, rows) for x, data in columns.items()}
+    def compile(
+        self, fetches: Any, updates: dict[Variable, Tensor], clock: Variable | None, training: bool
+    ) -> Step:
+        """A step that reads from this source, and moves it on unless it leaves `clock` as it is."""
+        leaves, structure = trees.flatten((fetches, updates))
+        kept: dict[Value, Value] = {x: x for x in [*self.whole, *self.batched]}
+        fetches, updates = trees.unflatten(
+            structure, rewrite(leaves, replacements=kept | self.replacements)
+        )
+        if clock is None or updates.get(clock) is not clock:
+            updates |= self.updates
+        step = self.session.compile(fetches, updates=updates, training=training, clock=clock)
+        step.warns_if_stale = False  # the trainer does, once a call
+        return step
+
+    def sizes(self, fed: Sequence[Tensor], mask: bool = True, saved: Any = None) -> FitHistory:
+        """A record of the sizes of `fed`. With `mask`, a short batch needs no plan of its own."""
+        if self.iterated:
+            return FitHistory(fed, short=mask, saved=saved)
+        short = bool(self.table and self.usual_size and self.table.rows % self.usual_size)
+        return FitHistory(fed, short=mask and short, rows=self.usual_size)
+
+    def replay(self, rows: Array | slice, feeds: Columns) -> dict[Tensor, Array]:
+        """On the host, the data of a step that took these `rows` and had these `feeds`."""
+        return {x: _on_host(self.session, x, data) for x, data in feeds.items()}
+
+    def put_back(self, batches: Sequence[Batch]) -> None:
+        """These were taken, but no step on them was committed."""
 
     def close(self, keep: bool) -> None:
         """Let go of the data. With `keep`, what is cheap to hold may wait for the next fit."""
         self.table, self.whole, self._batch = None, {}, None
-
-    def _on_host(self, x: Tensor, data: Array | Resident, rows: Array | slice) -> Array:
-        array = self.session.read([data.variable])[0] if isinstance(data, Resident) else data
-        return as_array(x, array[rows] if array.ndim else array)
 
 
 class Streamed(Source):
@@ -89,7 +119,8 @@ class Streamed(Source):
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
         table, size = self.table, self.usual_size
         assert table
-        span = size * max(1, _PREFETCH_BYTES * table.rows // (size * table.nbytes or 1))
+        fitting = _PREFETCH_BYTES * table.rows // (size * table.nbytes or 1)
+        span = size * (1 if table.lazy else max(1, fitting))
 
         def read(start: int) -> Columns:
             part = slice(start, start + span)
@@ -166,6 +197,12 @@ class OnDevice(Source):
         if rows % size and first < self.length:
             yield self._sized(rows % size)
 
+    def replay(self, rows: Array | slice, feeds: Columns) -> dict[Tensor, Array]:
+        assert self.table
+        columns = self.table.columns.items()
+        batch = {x: _on_host(self.session, x, data, rows) for x, data in columns}
+        return super().replay(rows, self.whole) | batch
+
     def close(self, keep: bool) -> None:
         super().close(keep)
         limit = self.session.devices[0].memory_limit_bytes if keep else 0
@@ -185,7 +222,9 @@ class OnDevice(Source):
 
 
 class Iterated(Source):
-    """The user's own batches. The next one is made while the device works on the last."""
+    """The user's own batches, made in the thread that called `fit` or that trains."""
+
+    iterated = True
 
     def __init__(self, session: Session, batches: Batches, whole: Columns) -> None:
         super().__init__(session, None, whole)
@@ -193,12 +232,62 @@ class Iterated(Source):
 
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
         empty = not first
-        for table in itertools.islice(self._batches, 0 if self._batches.once else first, None):
-            self.session.synchronize()  # if the last step failed, its batch is still at hand
-            self.table, empty = table, False
+        for table in self._batches.starting_at(first):
+            self.length, empty = self._batches.length, False
             yield Batch(table.rows, self.whole | table.columns)
         if empty:
             raise exhausted()
+
+    def put_back(self, batches: Sequence[Batch]) -> None:
+        own = ({x: data for x, data in b.feeds.items() if x not in self.whole} for b in batches)
+        self._batches.put_back([Table(columns) for columns in own])
+
+
+class Grouped(Source):
+    """Batches in groups of `count`, for steps that accumulate. A pass may end in a short one."""
+
+    def __init__(
+        self,
+        session: Session,
+        data: Table | Batches | None,
+        whole: Columns,
+        size: int | None,
+        count: int,
+    ) -> None:
+        if isinstance(data, Table) and any(isinstance(c, Resident) for c in data.columns.values()):
+            data = Table({x: _on_host(session, x, column) for x, column in data.columns.items()})
+        self._source, self._count = open_source(session, data, whole, size, copy=False), count
+        super().__init__(session, self._source.table, whole)
+        self.iterated, self.usual_size = self._source.iterated, self._source.usual_size
+        self._note_length()
+
+    def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
+        with closing(self._source.batches(order, first * self._count)) as batches:
+            while parts := [self._kept(batch) for batch in itertools.islice(batches, self._count)]:
+                self._note_length()
+                size = sum(part.size for part in parts)
+                if not (self.table or self.iterated):  # without data, only the random draws differ
+                    parts *= self._count
+                yield Batch(size, {}, parts=parts)
+
+    def put_back(self, batches: Sequence[Batch]) -> None:
+        self._source.put_back([part for batch in batches for part in batch.parts])
+
+    def close(self, keep: bool) -> None:
+        super().close(keep)
+        self._source.close(keep)
+
+    def _note_length(self) -> None:
+        self.length = self._source.length and math.ceil(self._source.length / self._count)
+
+    def _kept(self, batch: Batch) -> Batch:
+        """An iterable may fill the same arrays again for its next batch."""
+        if not self.iterated:
+            return batch
+        feeds = batch.feeds.items()
+        return batch._replace(
+            feeds={x: a if isinstance(a, Resident) else a.copy() for x, a in feeds}
+        )
 
 
 _idle: weakref.WeakSet[OnDevice] = weakref.WeakSet()
@@ -212,9 +301,11 @@ def open_source(
     if isinstance(data, Batches):
         return Iterated(session, data, whole)
     if data is None or size is None or size >= data.rows:
-        return Source(session, data, whole)
+        return Source(session, Table(data.take(slice(None))) if data and data.lazy else data, whole)
     there = any(isinstance(column, Resident) for column in data.columns.values())
-    if there or (copy and data.nbytes <= min(session.devices[0].room // 3, _MOST_TO_COPY)):
+    if there or (
+        copy and not data.lazy and data.nbytes <= min(session.devices[0].room // 3, _MOST_TO_COPY)
+    ):
         return OnDevice(session, data, whole, size)
     return Streamed(session, data, whole, size)
 
@@ -223,6 +314,11 @@ def drop_idle(session: Session) -> None:
     """Free the copies that earlier fits have left on this session's devices."""
     for source in [source for source in _idle if source.session is session]:
         source.close(keep=False)
+
+
+def _on_host(session: Session, x: Tensor, data: Any, rows: Array | slice = slice(None)) -> Array:
+    array = session.read([data.variable])[0] if isinstance(data, Resident) else data
+    return as_array(x, array[rows] if array.ndim else array)
 
 
 def put_all(session: Session, columns: Columns) -> dict[Tensor, Resident]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +25,10 @@ class Progress(NamedTuple):
     eta: float | None
     background: bool
     error: BaseException | None = None
+    learning_rate: float | None = None
+    """The value of `optimizer.lr`. With phases, this and the next are the first phase's."""
+    scheduled_rate: float | None = None
+    """That times the schedule, if there is one."""
 
 
 class Watcher:
@@ -42,6 +46,13 @@ class Watcher:
 
     def note(self, text: str) -> None:
         """A sentence for the user, such as that a second fit continues the first."""
+
+    def show(self, key: int, content: Any) -> None:
+        """What a `Show` callback has made. It replaces the last content with the same `key`."""
+
+    def capturing(self) -> AbstractContextManager[Any]:
+        """The block in which a background fit runs, for a display that collects its prints."""
+        return nullcontext()
 
     def update(self, progress: Progress) -> None:
         """About 20 times a second, and on a pause. A slow display skips most of these."""

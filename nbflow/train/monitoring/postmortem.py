@@ -21,11 +21,20 @@ from nbflow.runtime.feeds.conversion import bind_sizes
 from nbflow.runtime.feeds.foreign import FILL_OR_DROP
 from nbflow.runtime.session import Session
 from nbflow.train.data.forms import place_in_rows
-from nbflow.train.objective import Objective
+from nbflow.train.monitoring.watching import is_watch
+from nbflow.train.objective import Objective, Phase
 
 
 class MissingValueError(NonFiniteError, FeedError):
     """The NaN of a step was in its data."""
+
+
+class Suspect(NamedTuple):
+    """The values of one run of a phase that can abort a step."""
+
+    phase: Phase
+    loss: Tensor | None
+    updates: dict[Variable, Tensor]
 
 
 class _Blame(NamedTuple):
@@ -48,49 +57,59 @@ class Postmortem:
     """A replay of the step that was aborted, on the feeds that it had."""
 
     def __init__(
-        self, objective: Objective, session: Session, clock: Variable, feeds: Mapping[Tensor, Array]
+        self,
+        objective: Objective,
+        suspects: Sequence[Suspect],
+        session: Session,
+        clock: Variable,
+        feeds: Mapping[Tensor, Array],
     ) -> None:
         self._objective, self._session, self._feeds = objective, session, feeds
-        updates: dict[Variable, Value] = dict(objective.updates)
-        nodes = ordered([objective.loss, *updates.values()], feeds)
+        results: dict[tuple[int, Variable | None], Tensor] = {}
+        for number, (_, loss, updates) in enumerate(suspects):
+            results |= {} if loss is None else {(number, None): loss}
+            results |= {(number, variable): new for variable, new in updates.items()}
+        self._phases = [suspect.phase for suspect in suspects]
+        nodes = ordered(results.values(), feeds)
         written = [*feeds, *(value for node in nodes for value in node.outputs)]
-        whole = StepGraph(tuple(feeds), tuple(written), updates)
+        whole = StepGraph(tuple(feeds), tuple(written), {})
         step = cut_out(whole, training=True, clock=clock, stand_ins={})
         sizes = bind_sizes(list(feeds), [array.shape for array in feeds.values()])
         values = specialise(step.results, sizes)
         sized = dict(zip(written, values, strict=False))
         self._written = {new: old for old, new in reversed(sized.items())}
         self._known = {sized[x]: array for x, array in feeds.items()}
-        self._results: dict[Variable | None, Value] = {None: sized[objective.loss]}
-        self._results |= zip(step.updates, values[len(written) :], strict=True)
+        self._results = {key: sized[value] for key, value in results.items()}
 
     def error(self, step: int, rows: Array | slice, abort: NonFiniteError) -> NonFiniteError:
         """The report. `rows` are the batch's rows in the data; `abort` is what the device saw."""
         blames = self._replay()
-        bad = [
-            (target, blames[value]) for target, value in self._results.items() if value in blames
-        ]
+        bad = [(*key, blames[value]) for key, value in self._results.items() if value in blames]
         # The loss if it is bad; otherwise a weight, which says more than the optimiser's state.
-        bad.sort(key=lambda pair: pair[0] is not None and not pair[0].trainable)
+        bad.sort(key=lambda each: (each[0], each[1] is not None and not each[1].trainable))
+        self._phase = phase = self._phases[bad[0][0] if bad else 0]
+        place = f"step {step}" + ("" if phase.name == "loss" else f", phase {phase.name!r}")
         kept = "Nothing of it was committed: the weights are the last good ones."
         if not bad:  # the device rounds differently from NumPy, and overflowed where NumPy did not
             error = NonFiniteError(f"Step {step} overflowed. {kept}\n{abort}")
             target = tensor = None
         else:
-            target, blame = bad[0]
+            _, target, blame = bad[0]
             blame = _inside(blame)
-            tensor = self._written.get(blame.value, blame.value)
+            tensor = _as_built(self._written.get(blame.value, blame.value), phase.loss)
             missing = tensor in self._feeds and not blame.deliberate
             given = self._in_data(blame.source or blame, rows)
             body = f"{given}\n{FILL_OR_DROP}" if missing else self._computed(tensor, blame, given)
-            what = "the loss" if target is None else f"the update of {name_of(target)}"
+            name = target is not None and self._objective.owners.get(target, name_of(target))
+            what = f"the update of {name}" if name else "the loss"
             error = (MissingValueError if missing else NonFiniteError)(
-                f"In step {step}, {what} is not finite. {kept}\n{body}"
+                f"In {place}, {what} is not finite. {kept}\n{body}"
             )
-        loss, node = self._objective.loss, None if tensor is None else tensor.node
+        loss, node = phase.loss, None if tensor is None else tensor.node
         vars(error).update(
             step=step, node=node, tensor=tensor, variable=target, loss=loss, feeds=self._feeds
         )
+        vars(error).update(phase=phase.name)
         return error
 
     def _replay(self) -> dict[Value, _Blame]:
@@ -104,7 +123,8 @@ class Postmortem:
             if node.outputs[0] in known:
                 arrays = [known[node.outputs[0]]]
             else:
-                arrays = inputs if node.op.kind is Kind.CHECK else evaluate(node, inputs)
+                passes = node.op.kind is Kind.CHECK or is_watch(node)
+                arrays = inputs[:1] if passes else evaluate(node, inputs)
             for value, array in zip(node.outputs, arrays, strict=True):
                 known[value] = array
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -130,7 +150,7 @@ class Postmortem:
     def _computed(self, tensor: Value, blame: _Blame, given: str) -> str:
         node, array = tensor.node, blame.array
         at = np.unravel_index(np.argmax(np.isnan(array) * 2 + np.isinf(array)), array.shape)
-        optimizer = type(self._objective.optimizer).__name__
+        optimizer = type(self._phase.optimizer).__name__
         within = {
             "gradient": " in the gradient of this line",
             "update": f" in the {optimizer} update",
@@ -196,6 +216,15 @@ def _inside(blame: _Blame) -> _Blame:
     except _FoundError as found:
         return found.args[0]
     return blame
+
+
+def _as_built(value: Value, loss: Tensor) -> Value:
+    """The user's own tensor for one in a later phase's copy of their graph."""
+    node, nodes = value.node, ordered([loss])
+    if node in nodes:
+        return value
+    twins = (n for n in nodes if n.origin is node.origin and n.op is node.op)
+    return next(twins, node).outputs[value.position]
 
 
 def _unbroadcast(value: Value) -> Value:

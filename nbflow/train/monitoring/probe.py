@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar, cast
 
@@ -16,10 +16,10 @@ from nbflow.ir.graph import Node
 from nbflow.ir.messages import name_of
 from nbflow.ir.traversal import ordered
 from nbflow.ir.types import FLOAT64, Array
+from nbflow.nn.module import Module
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.ops.shapes.gather_scatter import gather_op
 from nbflow.train.monitoring.statistics import Histogram, Statistics
-from nbflow.train.objective import Objective
 
 _T = TypeVar("_T")
 
@@ -39,21 +39,27 @@ _MOST_HISTOGRAMS = 12
 class Probe:
     """`fetches` are two arrays, however large the model is: its sums, and its histograms."""
 
-    def __init__(self, objective: Objective) -> None:
-        nodes = ordered([objective.loss])
-        self._layers = layers = _layers(objective.gradients, nodes)
+    def __init__(
+        self,
+        losses: Sequence[Tensor],
+        gradients: Mapping[Variable, Tensor],
+        updates: Mapping[Variable, Tensor],
+        owners: Mapping[Variable, str],
+    ) -> None:
+        nodes = ordered(losses)
+        self._layers = layers = _layers(gradients, nodes, owners)
         activations = dict(_spread(list(_activations(layers, nodes).items())))
         self._activations, self._detailed = list(activations), _spread(list(layers))
         measured = [
             x
             for variables in layers.values()
             for v in variables
-            for x in (v, objective.gradients[v], _change(objective, v))
+            for x in (v, gradients[v], _change(v, updates.get(v, v)))
         ]
         sums = [_sum_of_squares(x) for x in measured]
         sums += [_dead_share(y) for y in activations.values()]
         largest = [max(layers[name], key=lambda v: math.prod(v.sizes)) for name in self._detailed]
-        shown = [*largest, *(objective.gradients[v] for v in largest), *activations.values()]
+        shown = [*largest, *(gradients[v] for v in largest), *activations.values()]
         self.fetches = [ops.stack(sums), _histograms(shown)]
 
     def read(self, step: int, fetched: Sequence[Array]) -> Statistics:
@@ -74,7 +80,24 @@ class Probe:
         return found
 
 
-def _layers(trained: Iterable[Variable], nodes: list[Node]) -> dict[str, list[Variable]]:
+def named_by_owners(trained: Collection[Variable]) -> dict[Variable, str]:
+    """Paths such as `decoder.weight`, if several of the caller's modules hold `trained` ones."""
+    frame = origin.user_frame()
+    modules = [
+        (name, module.variables())
+        for name, module in {**frame.f_globals, **frame.f_locals}.items()
+        if issubclass(type(module), Module) and not name.startswith("_")
+    ]
+    paths: dict[Variable, str] = {}
+    for name, variables in sorted(modules, key=lambda pair: -len(pair[1])):
+        if paths.keys().isdisjoint(variables.values()):
+            paths |= {v: f"{name}.{path}" for path, v in variables.items() if v in trained}
+    return paths if len({path.partition(".")[0] for path in paths.values()}) > 1 else {}
+
+
+def _layers(
+    trained: Iterable[Variable], nodes: list[Node], owners: Mapping[Variable, str]
+) -> dict[str, list[Variable]]:
     """Variables whose paths differ only in the last part are a layer. The first used is first."""
     waiting = set(trained)
     used = {x: node.origin.scope for node in nodes for x in node.inputs if x in waiting}
@@ -82,7 +105,11 @@ def _layers(trained: Iterable[Variable], nodes: list[Node]) -> dict[str, list[Va
     repeats = Counter[str]()
     for variable in cast(list[Variable], list(used) or list(waiting)):
         label, scope = name_of(variable).removeprefix("the "), used.get(variable)
-        if label in ("weight", "bias") and scope and scope[-1].kind:  # of a layer called on its own
+        if variable in owners:
+            label = owners[variable]
+        elif (
+            label in ("weight", "bias") and scope and scope[-1].kind
+        ):  # of a layer called on its own
             label = f"{scope[-1]}.{label}"
         path = "/".join([*variable.node.origin.scope, label])
         repeats[path] += 1
@@ -121,9 +148,9 @@ def _beside(x: Tensor) -> AbstractContextManager[None]:
     return origin.within(device=x.node.origin.device)
 
 
-def _change(objective: Objective, variable: Variable) -> Tensor:
+def _change(variable: Variable, new: Tensor) -> Tensor:
     with _beside(variable):
-        return objective.updates.get(variable, variable) - variable
+        return new - variable
 
 
 def _sum_of_squares(x: Tensor) -> Tensor:

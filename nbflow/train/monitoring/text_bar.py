@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
@@ -22,9 +23,13 @@ class TextBar(Watcher):
     def note(self, text: str) -> None:
         tqdm.write(text)
 
+    def show(self, key: int, content: Any) -> None:
+        if isinstance(content, str):
+            self.note(content)
+
     def update(self, progress: Progress) -> None:
         history, bar = self.trainer.history, self._bar
-        latest = "".join(f"loss {loss:.4g}" for loss in history.steps["loss"][-1:])
+        latest = ", ".join(f"{k} {x:.4g}" for k in history.losses for x in history.steps[k][-1:])
         of = "" if progress.epochs is None else f"/{progress.epochs}"
         bar.total = progress.steps
         bar.set_description_str(f"epoch {progress.epoch}{of}", refresh=False)

@@ -1,0 +1,127 @@
+"""Data sets of single examples, slow iterables, and data that carries names."""
+
+import collections
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import nbflow as nf
+from tests.train.models import ROWS, Model, arrays, assert_same_run, plain_run
+from tests.train.test_data import pairs
+
+X, Y = arrays()
+
+
+def model():
+    return Model(nf.Session("reference"))
+
+
+def from_torch():
+    torch = pytest.importorskip("torch")
+    whole = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    return torch.utils.data.Subset(whole, range(ROWS))
+
+
+def from_hugging_face():
+    return pytest.importorskip("datasets").Dataset.from_dict({"y": Y, "id": ["a"] * ROWS, "x": X})
+
+
+Example = collections.namedtuple("Example", ["y", "x"])
+INDEXED = {
+    "torch": from_torch,
+    "pairs": lambda: list(zip(X, Y, strict=True)),
+    "named tuples": lambda: list(map(Example, Y, X)),
+    "hugging face": from_hugging_face,
+}
+
+
+@pytest.mark.parametrize(
+    "form", [pytest.param(k, marks=[pytest.mark.slow] * ("face" in k)) for k in INDEXED]
+)
+@pytest.mark.parametrize("batch_size", [16, None])
+def test_a_data_set_gives_the_run_of_its_arrays(form, batch_size):
+    options, data = {"epochs": 2, "batch_size": batch_size}, INDEXED[form]()
+    fitted = model().fit(data, validation=data, **options)
+    assert_same_run(fitted, plain_run("reference", validation="data", **options))
+    assert fitted.trainer.predict(fitted.logits, data).shape == (ROWS, 3)
+
+
+@pytest.mark.slow
+def test_hugging_faces_streams_splits_and_columns():
+    data, plain = from_hugging_face(), plain_run("reference", shuffle=False)
+    assert_same_run(model().fit(data.to_iterable_dataset()), plain)
+    by_columns = model()
+    assert_same_run(by_columns.fit(by_columns.fed(data["x"], data["y"]), shuffle=False), plain)
+    with pytest.raises(nf.FeedError, match=r"data\['train'\]"):
+        model().fit(data.train_test_split())
+    with pytest.raises(nf.FeedError, match="fields label, id, image, but no placeholder"):
+        model().fit(data.rename_columns({"x": "image", "y": "label"}))
+
+
+def test_a_stream_of_examples_is_put_in_batches():
+    assert_same_run(model().fit(zip(X, Y, strict=True)), plain_run("reference", shuffle=False))
+
+
+def test_the_next_batch_is_made_while_the_step_runs():
+    making, overlapped = threading.Semaphore(0), []
+
+    def batches():
+        for _ in range(4):
+            time.sleep(0.005)
+            yield (np.ones(2),)
+            making.release()  # the step on the batch before waits for this
+
+    x = nf.watch(
+        nf.placeholder(("batch",)), into=lambda _: overlapped.append(making.acquire(timeout=9))
+    )
+    trainer = nf.Trainer(nf.variable(1.0) * nf.mean(x), nf.optim.SGD(0.1))
+    trainer.fit(batches())
+    assert overlapped == [True] * 4
+
+
+def test_a_stop_during_a_slow_generator_loses_no_batch():
+    def slow():
+        for number, pair in enumerate(pairs()):
+            if number == 2:
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.6)  # beyond the time that a callback would be given
+            yield pair
+
+    cut = model()
+    with pytest.raises(KeyboardInterrupt):
+        cut.fit(slow())
+    assert cut.trainer.step == 2
+    cut.trainer.resume()
+    assert_same_run(cut, model().fit(pairs()))
+
+
+def test_a_generator_that_has_died_is_not_taken_for_finished():
+    def dying():
+        yield pairs()[0]
+        raise KeyboardInterrupt
+
+    cut = model()
+    with pytest.raises(KeyboardInterrupt):
+        cut.fit(dying())
+    with pytest.raises(nf.FeedError, match="ended by a KeyboardInterrupt"):
+        cut.trainer.resume()
+    cut.trainer.resume(iter(pairs()[1:]))
+    assert_same_run(cut, model().fit(pairs()))
+
+
+def test_frames_are_matched_by_their_columns_after_a_load_too(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcde"))
+    first, turned = model(), frame[list("edcba")]
+    first.fit(first.fed(frame, Y), validation=first.fed(turned, Y))
+    assert_same_run(first, plain_run("reference", validation="data"))
+    nf.save(tmp_path / "run", first.trainer)
+    nf.load(tmp_path / "run", (second := model()).trainer)
+    assert second.trainer.evaluate([(turned, Y)]) == first.trainer.evaluate([(X, Y)])
+    with pytest.warns(UserWarning, match=r"\['z'\] where the training data had \['a'\]"):
+        second.trainer.evaluate(second.fed(frame.rename(columns={"a": "z"}), Y))
+    with pytest.warns(UserWarning, match="same index in different orders"):
+        second.fit(second.fed(frame, (frame["a"] > 0)[::-1]))
