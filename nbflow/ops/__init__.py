@@ -2,10 +2,13 @@
 
 import inspect
 
+from nbflow.ops import linalg
 from nbflow.ops.algebra.cumulative import cumprod, cumsum, prod
 from nbflow.ops.algebra.einsum import dot, einsum, outer
 from nbflow.ops.algebra.products import matmul
 from nbflow.ops.algebra.reductions import all, any, argmax, argmin, max, mean, min, sum
+from nbflow.ops.algebra.segments import segment_max, segment_mean, segment_softmax, segment_sum
+from nbflow.ops.algebra.sorting import argsort, sort, top_k
 from nbflow.ops.core.promotion import cast
 from nbflow.ops.core.record import one_call
 from nbflow.ops.core.scopes import device, scope
@@ -94,6 +97,7 @@ from nbflow.ops.elementwise.logic import (
     where,
 )
 from nbflow.ops.elementwise.powers import power
+from nbflow.ops.elementwise.special import digamma, erfinv, lgamma, logaddexp
 from nbflow.ops.neural.attention import attention
 from nbflow.ops.neural.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from nbflow.ops.neural.losses import (
@@ -106,8 +110,16 @@ from nbflow.ops.neural.losses import (
 )
 from nbflow.ops.neural.normalisation import layer_norm, norm, std, var
 from nbflow.ops.neural.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d, upsample
+from nbflow.ops.neural.rotary import rotary
 from nbflow.ops.neural.softmax import log_softmax, logsumexp, softmax
-from nbflow.ops.random import dropout, random_normal, random_uniform
+from nbflow.ops.random import (
+    dropout,
+    random_categorical,
+    random_integers,
+    random_normal,
+    random_permutation,
+    random_uniform,
+)
 from nbflow.ops.shapes.indexing import embedding, scatter, take, take_along_axis
 from nbflow.ops.shapes.joining import concatenate, pad, repeat, roll, split, stack, tile
 from nbflow.ops.shapes.ranges import arange, diagonal, eye, linspace, trace, tril, triu
@@ -140,6 +152,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
     "avg_pool1d",
     "avg_pool2d",
@@ -165,6 +178,7 @@ __all__ = [
     "cumsum",
     "device",
     "diagonal",
+    "digamma",
     "divide",
     "dot",
     "dropout",
@@ -173,6 +187,7 @@ __all__ = [
     "embedding",
     "equal",
     "erf",
+    "erfinv",
     "exp",
     "expand_dims",
     "expm1",
@@ -194,12 +209,15 @@ __all__ = [
     "leaky_relu",
     "less",
     "less_equal",
+    "lgamma",
+    "linalg",
     "linspace",
     "log",
     "log1p",
     "log2",
     "log10",
     "log_softmax",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -227,17 +245,25 @@ __all__ = [
     "placeholder",
     "power",
     "prod",
+    "random_categorical",
+    "random_integers",
     "random_normal",
+    "random_permutation",
     "random_uniform",
     "relu",
     "remainder",
     "repeat",
     "reshape",
     "roll",
+    "rotary",
     "round",
     "scatter",
     "scope",
     "seed",
+    "segment_max",
+    "segment_mean",
+    "segment_softmax",
+    "segment_sum",
     "sigmoid",
     "sigmoid_cross_entropy",
     "sign",
@@ -247,6 +273,7 @@ __all__ = [
     "softmax",
     "softmax_cross_entropy",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -262,6 +289,7 @@ __all__ = [
     "tan",
     "tanh",
     "tile",
+    "top_k",
     "trace",
     "transpose",
     "tril",

@@ -72,6 +72,28 @@ def composite(
     return TensorOp(name, Kind.COMPOSITE, infer, reference, vjp, expand=expand, batch=batch)
 
 
+def on_host(
+    name: str,
+    *,
+    infer: Rule,
+    reference: Rule,
+    vjp: Rule | None,
+    batch: Rule,
+    expand: Rule | None = None,
+) -> TensorOp:
+    """An op that runs its `reference` in Python, unless `expand` or an exporter has a better way.
+
+    `expand` may return `None`.
+    """
+    host = TensorOp(name, Kind.HOST, infer, reference, vjp, batch=batch)
+
+    def compiled(*xs: Value, **attrs: Any) -> Any:
+        simpler = expand(*xs, **attrs) if expand else None
+        return host(*xs, **attrs) if simpler is None else simpler
+
+    return composite(name, infer=infer, reference=reference, expand=compiled, vjp=vjp, batch=batch)
+
+
 def check(name: str, *, reference: Rule, scalar: Rule, fault: Rule) -> TensorOp:
     """An op that passes its operand on, and fails the step unless a condition holds everywhere."""
     return TensorOp(

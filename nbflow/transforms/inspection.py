@@ -94,7 +94,9 @@ def _module_results(nodes: Sequence[Node]) -> dict[str, Any]:
     for node in nodes:
         scopes = [each for each in node.origin.scope if getattr(each, "result", None) is not None]
         for depth, scope in enumerate(scopes):
-            calls.setdefault(id(scope), (".".join(scopes[1 : depth + 1]) or str(scope), scope))
+            calls.setdefault(
+                id(scope), (".".join(scopes[bool(scopes[0].kind) : depth + 1]) or str(scope), scope)
+            )
     results, seen = {}, Counter[str]()
     for path, scope in calls.values():
         leaves, structure = trees.flatten(scope.result)

@@ -17,7 +17,6 @@ from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.index import Axis, Index, Position
 from nbflow.ir.traversal import ordered, resized
 from nbflow.ops.core import modes
-from nbflow.ops.core.batching import same_op
 from nbflow.ops.core.sources import iota_op, placeholder_op
 from nbflow.ops.random import draw_op
 from nbflow.ops.shapes.gather_scatter import gather_op
@@ -67,13 +66,15 @@ class _Follower:
 
     def __init__(self, symbols: set[str], *, exact: bool) -> None:
         self._symbols, self._exact = symbols, exact
+        self._doubled = {name: dims.as_dim(name) * 2 for name in symbols}
 
     def axis(self, value: Value) -> int:
         """The one axis whose size is in proportion to the rows, judging by the shape alone."""
         if not (axes := varying_axes(value, self._symbols)):
             return _SHARED
-        dim, doubled = value.shape[axes[0]], {s: dims.as_dim(s) * 2 for s in self._symbols}
-        return axes[0] if len(axes) == 1 and dims.substitute(dim, doubled) == dim * 2 else _MIXED
+        dim = value.shape[axes[0]]
+        in_proportion = dims.substitute(dim, self._doubled) == dim * 2
+        return axes[0] if len(axes) == 1 and in_proportion else _MIXED
 
     def follow(self, results: Sequence[Value], given: Mapping[Value, int]) -> dict[Value, int]:
         states = dict(given)
@@ -84,7 +85,7 @@ class _Follower:
 
     def through(self, node: Node, states: list[int]) -> list[int]:
         op, y = node.op, node.outputs[0] if node.outputs else None
-        counts_rows = resized(node, dict.fromkeys(self._symbols, dims.as_dim(None)))
+        counts_rows = resized(node, self._doubled)
         if y is None or not (counts_rows or set(states) - {_SHARED}):
             return [_SHARED] * len(node.outputs)
         if op is modes.if_training:
@@ -125,13 +126,8 @@ class _Follower:
                 *operands, result = node.attrs["subscripts"]
                 letter = result[self.axis(node.outputs[0])]
                 return [letters.find(letter) for letters in operands] == states
-            case Kind.HOST if node.op.batch is same_op and set(states) == {0}:
-                # It is the batched form of itself, if it also takes operands without that axis.
-                rows = [placeholder_op(shape=x.shape[1:], dtype=x.dtype) for x in node.inputs]
-                try:
-                    return bool(Node(node.op, rows, node.attrs))
-                except ShapeError:
-                    return False
+            case Kind.HOST:
+                return set(states) == {0} and _is_batched(node)
         return False
 
     def _gather(self, node: Node, states: list[int]) -> int:
@@ -240,6 +236,20 @@ class _Reads:
             if any(index.axes() & row.axes() for index in within):
                 return False
         return True
+
+
+def _is_batched(node: Node) -> bool:
+    """Whether `node` is what its op's batching rule makes of the node for one row."""
+    rows = [placeholder_op(shape=x.shape[1:], dtype=x.dtype) for x in node.inputs]
+    try:
+        one = Node(node.op, rows, node.attrs)
+    except ShapeError:
+        return False
+    built = node.op.batch(one, *node.inputs, **node.attrs) if node.op.batch else None
+    again = built[0].node if isinstance(built, tuple) else None
+    return bool(
+        again and (again.op, again.inputs, again.attrs) == (node.op, node.inputs, node.attrs)
+    )
 
 
 def _common(states: Sequence[int]) -> int:

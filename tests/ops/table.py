@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 import nbflow as nf
 
@@ -208,6 +209,93 @@ row("dropout", lambda x: nf.dropout(x, keep_prob=0.6, seed=1), M)
 row("dropout, plain", lambda x: nf.dropout(x, keep_prob=0.6, inverted=False, seed=1), M)
 for draw in (nf.random_uniform, nf.random_normal):
     row(draw.__name__, lambda x, f=draw: f(x.shape, dtype=x.dtype, seed=1), M, random=True)
+row("random_integers", lambda x: nf.random_integers(x.shape, -5, 10**9, seed=1), M, random=True)
+row("random_categorical", lambda x: nf.random_categorical(x, seed=1), ("n", 9, 8), random=True)
+row("random_permutation", lambda x: nf.random_permutation(x.size + 9, seed=1), M, random=True)
+
+named("logaddexp", M, V)
+ABOVE, BELOW = Input(M, 0.3, 14), Input(M, -2.8, -2.2)
+for name, theirs in {"lgamma": special.gammaln, "digamma": special.digamma}.items():
+    row(name, getattr(nf, name), ABOVE, numpy=theirs, onnx=False)
+    row(f"{name} below 0", getattr(nf, name), BELOW, numpy=theirs, onnx=False)
+row("erfinv", nf.erfinv, UNIT, numpy=special.erfinv, onnx=False)
+row("rotary", nf.rotary, CUBE)
+row("rotary at positions", lambda *xs: nf.rotary(*xs, 50, interleaved=True), CUBE, ints(M, 0, 9))
+
+named("sort", CUBE, axis=1)
+named("sort", M, axis=0, note=" down")
+row("argsort", nf.argsort, ints(("n", 7), 0, 3), numpy=lambda x: np.argsort(x, kind="stable"))
+row("top_k", lambda x: nf.top_k(x, 2)[0], CUBE, numpy=lambda x: np.sort(x)[..., :-3:-1])
+row("top_k of a long row", lambda x: nf.top_k(x, 9)[1], ints(("n", 70), 0, 30))
+
+IDS = ints(("n",), 0, 3)
+for segments in (nf.segment_sum, nf.segment_mean):
+    row(segments.__name__, lambda x, ids, f=segments: f(x, ids, 3), M, IDS)
+row("segment_softmax", lambda x, ids: nf.segment_softmax(x, ids, 3), M, IDS, onnx=False)
+row(
+    "segment_max",
+    lambda x, ids: nf.maximum(nf.segment_max(x, ids, x.shape[0] + 3), -9),
+    M,
+    IDS,
+    onnx=False,
+)
+
+
+def linalg(name, fn, *inputs, onnx=False):
+    """A row whose `fn(module, *xs)` works with `nf.linalg` and with `np.linalg`."""
+    row(
+        name,
+        functools.partial(fn, nf.linalg),
+        *inputs,
+        numpy=functools.partial(fn, np.linalg),
+        onnx=onnx,
+    )
+
+
+def triangular(a, b, **options):
+    return nf.linalg.solve_triangular(a + 5 * np.eye(3), b, **options)
+
+
+SQUARES, FAR = ("n", 3, 3), 7 * np.eye(3)
+linalg("solve", lambda m, a, b: m.solve(a + FAR, b), SQUARES, ("n", 3, 2))
+linalg("solve for a vector", lambda m, a, b: m.solve(a + FAR, b), SQUARES, V)
+linalg("inv", lambda m, a: m.inv(a + FAR), SQUARES)
+linalg("det", lambda m, a: m.det(a), Input(SQUARES, -1, 1))
+linalg("slogdet", lambda m, a: np.multiply(*m.slogdet(a - FAR)), SQUARES)
+linalg("cholesky", lambda m, a: m.cholesky(a @ a.transpose(0, 2, 1) + np.eye(3)), SQUARES)
+linalg("cholesky of a triangle", lambda m, a: m.cholesky(a + FAR, upper=True), SQUARES)
+row("solve_triangular", triangular, SQUARES, ("n", 3, 2), onnx=False)
+row(
+    "solve_triangular, lower",
+    lambda a, b: triangular(a, b, trans=1, lower=True, unit_diagonal=True),
+    (3, 3),
+    (3, "n"),
+    onnx=False,
+)
+
+# Libraries choose different signs for the vectors, so these rows square them.
+STEPS = 4 * np.eye(4) * np.arange(1, 5)
+
+
+def eigh(m, a):
+    values, vectors = m.eigh(a + STEPS[:3, :3])
+    return vectors**2 + values[:, None] / 9
+
+
+def qr(m, a):
+    q, r = m.qr(a + STEPS[: a.shape[1], : a.shape[2]])
+    return q**2 @ (r / 9) ** 2
+
+
+def svd(m, a):
+    u, s, vh = m.svd(a + STEPS[: a.shape[1], : a.shape[2]], full_matrices=False)
+    return u**2 * s[:, None] / 9 @ vh**2
+
+
+linalg("eigh", eigh, Input(SQUARES, -1, 1))
+for shape in ("n", 4, 2), ("n", 2, 3):
+    linalg(f"qr of {shape[1:]}", qr, Input(shape, -1, 1))
+    linalg(f"svd of {shape[1:]}", svd, Input(shape, -1, 1))
 
 
 def recurrence(x, w):

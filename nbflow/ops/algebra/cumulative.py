@@ -2,10 +2,14 @@
 
 Compiled, each takes log2(n) element-wise passes, in which every entry meets the one that is 1, 2,
 4, ... places before it. Nothing divides, so zeros do no harm to a derivative of any order.
+
+That order is not NumPy's, and its partial results can overflow where NumPy's do not. So each op
+also computes its result in a way that cannot, and takes that where the plain one has failed.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -14,14 +18,17 @@ import numpy as np
 
 from nbflow.ir import dims
 from nbflow.ir.graph import Rule
-from nbflow.ir.types import INT64, Array
-from nbflow.ops.algebra.reductions import Axes, reduce, reduction
+from nbflow.ir.types import FLOAT64, INT64, Array
+from nbflow.ops.algebra.reductions import Axes, reduce, reduced_type, reduction
 from nbflow.ops.core.axes import one_axis
 from nbflow.ops.core.batching import along_axes
 from nbflow.ops.core.promotion import cast
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.elementwise.arithmetic import sign
+from nbflow.ops.elementwise.elementary import exp, log
+from nbflow.ops.elementwise.logic import isfinite, where
 from nbflow.ops.families import composite
 from nbflow.ops.shapes.slicing import pad_op, slice_along
 from nbflow.ops.shapes.views import expand_dims, flip, moveaxis, reshape
@@ -43,6 +50,28 @@ def _running(combine: Rule, neutral: int, x: Tensor, axis: int) -> Tensor:
     for by in _doublings(x, axis):
         x = combine(x, _delayed(x, axis, by, neutral))
     return x
+
+
+def _expand_cumsum(x: Tensor, *, axis: int) -> Tensor:
+    """A run in the middle can add up to twice as much as any run from the start."""
+    plain = _running(operator.add, 0, x, axis)
+    if x.dtype.kind != "f":
+        return plain
+    return where(isfinite(plain), plain, _running(operator.add, 0, x / 4, axis) * 4)
+
+
+def _expand_cumprod(x: Tensor, *, axis: int) -> Tensor:
+    multiply = functools.partial(_running, operator.mul, 1, axis=axis)
+    return _product(x, multiply, functools.partial(_running, operator.add, 0, axis=axis))
+
+
+def _product(x: Tensor, multiply: Rule, add: Rule) -> Tensor:
+    """`multiply(x)`, or the same by logarithms where a partial product left the type's range."""
+    plain: Tensor = multiply(x)
+    if x.dtype.kind != "f":
+        return plain
+    safe = multiply(sign(x)) * cast(exp(add(log(abs(cast(x, FLOAT64))))), x.dtype)
+    return where(abs(plain - safe) <= abs(safe) / 1000, plain, safe)
 
 
 def _recurrence(a: Array, b: Array, *, axis: int) -> Array:
@@ -82,7 +111,7 @@ cumsum_op: TensorOp = composite(
     "cumsum",
     batch=along_axes,
     reference=lambda x, axis: np.cumsum(x, axis),
-    expand=lambda x, axis: _running(operator.add, 0, x, axis),
+    expand=_expand_cumsum,
     vjp=lambda g, y, x, axis: flip(cumsum_op(flip(g, axis), axis=axis), axis),
 )
 
@@ -90,7 +119,7 @@ cumprod_op = composite(
     "cumprod",
     batch=along_axes,
     reference=lambda x, axis: np.cumprod(x, axis),
-    expand=lambda x, axis: _running(operator.mul, 1, x, axis),
+    expand=_expand_cumprod,
     vjp=lambda g, y, x, axis: _delayed(y, axis, 1, 1) * _carried_back(x, g, axis),
 )
 
@@ -104,7 +133,18 @@ def _vjp_prod(g: Tensor, y: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tens
     return moveaxis(reshape(expand_dims(g, -1) * before * flip(after, -1), moved.shape), last, axes)
 
 
-prod_op = reduction("prod", primitive="mul", reference=np.prod, vjp=_vjp_prod)
+_plain_prod_op = reduction("prod", primitive="mul", reference=np.prod, vjp=_vjp_prod)
+
+prod_op = composite(
+    "prod",
+    infer=reduced_type,
+    reference=lambda x, axes: np.prod(x, axes),
+    expand=lambda x, axes: _product(
+        x, lambda z: _plain_prod_op(z, axes=axes), lambda z: z.sum(axes)
+    ),
+    vjp=_vjp_prod,
+    batch=along_axes,
+)
 
 
 def _widened(x: Any) -> Tensor:

@@ -32,7 +32,7 @@ class UserOp(TensorOp):
     """An op whose gradient a user wrote, with `custom_gradient` or `numpy_op`."""
 
 
-def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+def one_call(function: Callable[..., Any], module: str = "nbflow.ops") -> Callable[..., Any]:
     """`function`, with one origin for all the nodes of a call, so that a picture has one box."""
 
     function = habits.with_advice(function)
@@ -42,7 +42,7 @@ def one_call(function: Callable[..., Any]) -> Callable[..., Any]:
         with origin.inheriting(origin.of_call(function.__name__)):
             return function(*args, **options)
 
-    call.__module__ = "nbflow.ops"  # where pickle finds it
+    call.__module__ = module  # where pickle finds it
     return call
 
 

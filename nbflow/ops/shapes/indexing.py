@@ -54,9 +54,15 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
     if ids.ndim != x.ndim:
         remedy = f"Give the indices an axis {axis} with nf.expand_dims."
         raise shape_error("take_along_axis needs operands of one rank", [x, ids], remedy)
+    ids = in_range(ids, x.shape[axis], "take_along_axis", "index", wrap=True)
+    return gather_along("take_along_axis", x, ids, axis)
+
+
+def gather_along(op: str, x: Tensor, ids: Tensor, axis: int) -> Tensor:
+    """`take_along_axis` for `ids` that are known to be in range."""
     grid = [expand_dims(iota_op(size=n), range(1, x.ndim - a)) for a, n in enumerate(x.shape)]
-    grid[axis] = in_range(ids, x.shape[axis], "take_along_axis", "index", wrap=True)
-    return gather_op(x, *broadcast_together("take_along_axis", grid))
+    grid[axis] = ids
+    return gather_op(x, *broadcast_together(op, grid))
 
 
 def embedding(table: Any, ids: Any) -> Tensor:

@@ -73,7 +73,8 @@ class Writer:
             op_type, inputs, attributes = control[node.op.kind](inputs, into, **node.attrs)
         path = self.fresh("/".join(["", *node.origin.scope, op_type]))
         outputs = [self.fresh(y.label or f"{path}_output_{y.position}") for y in node.outputs]
-        into.append(helper.make_node(op_type, inputs, outputs, path, **attributes))
+        unused = [self.fresh(f"{path}_values")] if op_type == "TopK" else []  # it gives positions
+        into.append(helper.make_node(op_type, inputs, unused + outputs, path, **attributes))
         return outputs
 
     def _if(self, inputs: list[str], into: Any, *, if_true: Function, if_false: Function) -> Any:
