@@ -17,6 +17,10 @@ class DTypeError(NbflowError, TypeError):
     """A value has the wrong element type, or is not the kind of thing that was expected."""
 
 
+class UnknownLengthError(ShapeError, TypeError):
+    """Python asked for the length of a tensor whose first dim is dynamic."""
+
+
 class ArgumentError(DTypeError, GraphError):
     """A call has arguments that the function does not take, or lacks some."""
 

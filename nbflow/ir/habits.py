@@ -24,6 +24,7 @@ _SYNONYMS = {
     "alpha": "negative_slope",
     "axis": "dim dims",
     "bias": "use_bias",
+    "depth": "num_classes",
     "eps": "epsilon",
     "features": "embed_dim embedding_dim normalized_shape num_channels num_features output_dim",
     "groups": "num_groups",
@@ -51,10 +52,27 @@ _UNLIKE_PYTORCH = {
 """Functions that would mislead if they took PyTorch's `dim=`, since they follow NumPy."""
 
 
+_KEYWORDS = {
+    "from_logits": "Give logits to softmax_cross_entropy, probabilities to the categorical one.",
+    "inplace": "Leave it out: the compiler reuses memory by itself.",
+    "requires_grad": "Leave it out: nf.grad works for any float tensor, and variables train.",
+    "training": "The mode belongs to the run: pass training=True to nf.run. Trainer.fit does.",
+}
+"""Remedies for keywords that no function has."""
+
+_FUNCTIONS = {
+    "dropout": "Name the share that is kept: PyTorch's dropout(x, p) is keep_prob=1 - p.",
+    "flatten": "It keeps the first axis, as PyTorch's flatten(x, 1) does.",
+    "transpose": "To exchange two axes, write nf.swapaxes(x, a, b).",
+    **dict.fromkeys(["ones", "reshape", "zeros"], "A shape is one tuple, such as (2, 3)."),
+}
+"""Remedies for any call of these ops that does not fit."""
+
+
 def with_advice(function: _Function, advice: Mapping[str, str] | None = None) -> _Function:
     """`function`, which now takes synonyms of its keywords and explains a call that does not fit.
 
-    `advice` has a remedy for each foreign keyword, and under "" one for any other misfit.
+    `advice` has a remedy for each foreign keyword, and under "" one for every misfit.
     """
 
     @functools.wraps(function)
@@ -92,18 +110,22 @@ def _respelled(
     except TypeError as error:
         unknown = [key for key in respelled if key not in own]
         problem = f"it has no argument {unknown[0]}" if unknown else str(error)
-        remedies = [advice.get(key) or _nearest(key, own) for key in unknown] or [advice.get("")]
+        remedies = [{**_KEYWORDS, **advice}.get(key) or _nearest(key, own) for key in unknown]
+        remedies.append(advice.get("", _FUNCTIONS.get(name, "")))
         if not (args or options) and function.__module__.startswith("nbflow.ops"):
             remedies = [f"To pass the function itself, as to a Sequential, write nf.{name}."]
-        usage = f"{name}({', '.join(_written(signature.parameters[each]) for each in own)})"
+        usage = f"{name}{inspect.Signature([_bare(signature.parameters[each]) for each in own])}"
+        usage = usage.replace("Ellipsis", "...")
         raise misfit(f"This call does not fit {usage}: {problem}", *remedies) from None
     return respelled
 
 
-def _written(parameter: inspect.Parameter) -> str:
-    if callable(parameter.default) and parameter.default is not parameter.empty:
-        return f"{parameter.name}=..."
-    return str(parameter.replace(annotation=parameter.empty))
+def _bare(parameter: inspect.Parameter) -> inspect.Parameter:
+    """`parameter` without its annotation, and without the address of a function as its default."""
+    hidden = callable(parameter.default) and parameter.default is not parameter.empty
+    return parameter.replace(
+        annotation=parameter.empty, default=... if hidden else parameter.default
+    )
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:
@@ -150,7 +172,8 @@ class _Refused:
         vars(instance)[self._name] = value
 
     def _error(self, owner: type) -> SpellingError:
-        problem = f"{owner.__name__} has no attribute {self._name!r}"
+        public = next(cls for cls in owner.__mro__ if not cls.__name__.startswith("_"))
+        problem = f"{public.__name__} has no attribute {self._name!r}"
         return SpellingError(_at_the_line(problem, self._remedy))
 
 

@@ -62,7 +62,8 @@ def as_dtype(dtype: Any) -> DType:
         return DTYPES[DTYPES.index(np.dtype(dtype).newbyteorder("="))]
     except (TypeError, ValueError):
         known = ", ".join(map(str, DTYPES))
-        raise DTypeError(f"{dtype!r} is not an element type. Use one of {known}.") from None
+        shape = " A shape is one tuple, such as (2, 3)." if isinstance(dtype, int) else ""
+        raise DTypeError(f"{dtype!r} is not an element type. Use one of {known}.{shape}") from None
 
 
 def nearest_dtype(dtype: DType) -> DType:

@@ -91,11 +91,15 @@ def weights(init: Initialiser, shape: Sizes, fan_in: int, fan_out: int, name: st
             blank = cast(Variable, variable_op(value=zeros, trainable=True))
             blank.label = name
             return blank
-        value = np.asarray(init(shape, fan_in, fan_out)) if callable(init) else None
+        value = (
+            np.asarray(init(shape, fan_in, fan_out))
+            if callable(init) and cast(object, init) is not normal
+            else None
+        )
     if value is None or value.shape != shape:
         raise GraphError(
             f"init is a function (shape, fan_in, fan_out) that returns an array of shape {shape}, "
-            f"such as nf.nn.he_normal, but {init!r} was given."
+            f"such as nf.nn.he_normal or nf.nn.normal(0.02), but {init!r} was given."
         )
     return ops.variable(value, default_float(), name)
 

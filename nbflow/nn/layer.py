@@ -13,13 +13,11 @@ _ADVICE = {
     "activation": "An activation is a step of its own, as in nn.Sequential(layer, nf.relu).",
     "input_shape": _SIZES,
     "input_dim": _SIZES,
-    "inplace": "Leave it out: the compiler reuses memory by itself.",
     "kernel_initializer": "Write init=, as in init=nn.he_normal.",
     "kernel_regularizer": "Add the penalty to the loss, or give the optimiser a weight_decay.",
     "device": "Use `with nf.device(...)`, or session.configure(backend=...).",
     "dtype": 'Layers have the default float type: call nf.set_default_float("float64") first.',
     "name": "A layer is named after the attribute that holds it.",
-    "training": "The mode belongs to the run: pass training=True to nf.run. Trainer.fit does.",
 }
 
 FOREIGN_LAYERS = {
@@ -57,7 +55,7 @@ class Layer(Module):
     """A module that takes synonyms of its keywords, and explains a call that does not fit."""
 
     _advice: ClassVar[dict[str, str]] = {}
-    """A remedy for each foreign keyword of this layer, and under "" one for any other misfit."""
+    """A remedy for each foreign keyword of this layer, and under "" one for every misfit."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         for method in {"__init__", "__call__"} & vars(cls).keys():

@@ -19,14 +19,15 @@ from nbflow.ops.neural.normalisation import standardize
 
 
 class LayerNorm(Layer):
-    """Normalises each example of (..., features) over its features.
+    """Normalises each example of (..., features) over its features, which may be a shape.
 
     >>> nf.run(nn.LayerNorm(2, eps=0)([[1.0, 5.0]])).tolist()
     [[-1.0, 1.0]]
     """
 
-    def __init__(self, features: int, eps: float = 1e-5) -> None:
-        require_sizes(self, features=features)
+    def __init__(self, features: Any, eps: float = 1e-5) -> None:
+        for size in features if isinstance(features, tuple | list) else [features]:
+            require_sizes(self, features=size)
         self.scale, self.bias, self.eps = unit_scale(features), zero_bias(features), eps
 
     def __call__(self, x: Any) -> Tensor:

@@ -55,21 +55,35 @@ class _Recurrent(Layer):
         zeros, and leaves the state as it is.
         """
         x = as_tensor(x)
+        name, inputs = type(self).__name__, self.weight.shape[0]
         if x.ndim != 3:
             remedy = "For one feature at each time, write x[..., None]."
-            raise shape_error(f"{type(self).__name__} needs (batch, time, features)", [x], remedy)
+            raise shape_error(f"{name} needs (batch, time, features)", [x], remedy)
+        if dims.agree(x.shape[2], inputs) is None:
+            remedy = f"Features come last. Give the layer {x.shape[2]} inputs if they are there."
+            raise shape_error(f"{name} needs (batch, time, {inputs})", [x], remedy)
         real = None if lengths is None else self._real_steps(x, as_tensor(lengths))
         steps = ops.swapaxes(x, 0, 1)
         # The input's share of every time step is one large product, outside the loop.
         projected = (steps if real is None else ops.where(real, steps, 0)) @ self.weight + self.bias
-        if state is None:
-            state = self._start(ops.zeros((x.shape[0], self.recurrent.shape[0]), projected.dtype))
+        start = self._start(ops.zeros((x.shape[0], self.recurrent.shape[0]), projected.dtype))
+        state = start if state is None else self._like(start, state)
         if real is None:
             state, outputs = scan(self._step, state, projected, reverse=self.reverse)
         else:
             state, outputs = scan(self._padded_step, state, (projected, real), reverse=self.reverse)
         outputs = ops.swapaxes(outputs, 0, 1)
         return (outputs, state) if return_state else outputs
+
+    def _like(self, start: Any, state: Any) -> Any:
+        """A user's `state`, in the form of the layer's own `start`."""
+        (zeros, structure), name = trees.flatten(start), type(self).__name__
+        pair = len(zeros) == 2 and isinstance(state, tuple | list)
+        parts = [as_tensor(part, zeros[0].dtype) for part in (state if pair else [state])]
+        if len(parts) != len(zeros) or any(part.ndim > 2 for part in parts):
+            form = "(h, c), each " * (len(zeros) == 2) + dims.show(zeros[0].shape)
+            raise shape_error(f"{name} needs a state {form}", parts, "It has no axis for layers.")
+        return trees.unflatten(structure, parts)
 
     def _real_steps(self, x: Tensor, lengths: Tensor) -> Tensor:
         """A mask (time, batch, 1) that is false in the padding."""

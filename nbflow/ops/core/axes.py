@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbflow.ir.graph import Value
+from nbflow.ir.habits import misfit
 from nbflow.ir.messages import shape_error
 
 
@@ -23,6 +24,9 @@ def several_axes(op: str, x: Value, axis: Any, rank: int | None = None) -> tuple
     """An axis, a sequence of axes, or `None` for all, counted from the front and in their order."""
     if axis is None:
         return tuple(range(x.ndim))
+    if isinstance(axis, Value):
+        remedy = "An axis is a Python int. To compare two tensors, use nf.maximum or nf.minimum."
+        raise misfit(f"{op} was given a tensor as its axis", remedy)
     given = axis if isinstance(axis, Iterable) else [axis]
     axes = tuple(one_axis(op, x, each, rank) for each in given)
     if len(set(axes)) != len(axes):

@@ -21,7 +21,7 @@ FOREIGN_ATTRIBUTES = {
     ),
     "cpu cuda device": _PLACE,
     "to": f'For another element type, write x.astype("float32"). {_PLACE}',
-    "float double long int bool": 'Write x.astype("float32"), or "float64", "int64" or "bool".',
+    "double half int bool": 'Write x.astype("float64"), or "int32" or "bool".',
     "flatten": "nf.flatten(x) keeps the batch axis, and x.ravel() gives one axis.",
     "contiguous clone copy": "Leave it out: a tensor never changes, and has no fixed layout.",
     "dim": "Write x.ndim.",

@@ -14,7 +14,16 @@ from nbflow.ir.habits import misfit
 from nbflow.ir.implied import note_shaped_like
 from nbflow.ir.messages import warn
 from nbflow.ir.traversal import ordered
-from nbflow.ir.types import INT64, Array, DType, Type, as_dtype, default_float, nearest_dtype
+from nbflow.ir.types import (
+    DTYPES,
+    INT64,
+    Array,
+    DType,
+    Type,
+    as_dtype,
+    default_float,
+    nearest_dtype,
+)
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor, Variable
 
@@ -66,6 +75,11 @@ def placeholder(
     >>> nf.placeholder(example=np.ones((5, 3)), name="x")
     <Tensor x (batch, 3) float32>
     """
+    if isinstance(shape, type | np.dtype) or (isinstance(shape, str) and shape in map(str, DTYPES)):
+        remedy = 'Write nf.placeholder((None, 64), "float32").'
+        raise misfit("placeholder takes the shape first, and then the type", remedy)
+    if getattr(shape, "ndim", 0) > 1:
+        raise misfit("placeholder takes a shape", "For data, write nf.placeholder(example=array).")
     if example is None:
         if shape is ...:
             remedy = 'Write nf.placeholder(("batch", 64)), or nf.placeholder(example=array).'

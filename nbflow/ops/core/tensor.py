@@ -9,12 +9,12 @@ import numpy as np
 
 from nbflow import ops
 from nbflow.ir import dims, origin
-from nbflow.ir.errors import DTypeError, ShapeError
+from nbflow.ir.errors import DTypeError, UnknownLengthError
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.habits import misfit, refusing
 from nbflow.ir.messages import name_of, warn
 from nbflow.ir.traversal import ordered
-from nbflow.ir.types import Array, Type
+from nbflow.ir.types import Array
 from nbflow.ops.core import numpy_protocols
 from nbflow.ops.core.foreign_names import FOREIGN_ATTRIBUTES
 
@@ -59,6 +59,14 @@ class Tensor(Value):
     """
 
     __slots__ = ()
+
+    def __init__(self, node: Node, position: int = 0, type_: Any = None, **foreign: Any) -> None:
+        if type_ is None:
+            remedy = (
+                "Write nf.variable(value) for weights, or nf.constant(value) for fixed numbers."
+            )
+            raise misfit(f"A {type(self).__name__} is not made by calling its class", remedy)
+        Value.__init__(self, node, position, type_)
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
@@ -133,6 +141,14 @@ class Tensor(Value):
 
     view = reshape
 
+    def float(self) -> Tensor:
+        """The same as `nf.cast(self, float)`, in the default float type."""
+        return ops.cast(self, None)
+
+    def long(self) -> Tensor:
+        """The same as `nf.cast(self, "int64")`."""
+        return ops.cast(self, "int64")
+
     def ravel(self) -> Tensor:
         """The elements on one axis."""
         return ops.reshape(self, -1)
@@ -181,7 +197,7 @@ class Tensor(Value):
         if not self.shape:
             raise DTypeError(f"Python cannot {action} {name_of(self)}: it is a scalar.")
         if not isinstance(rows := self.shape[0], int):
-            raise _UnknownLengthError(
+            raise UnknownLengthError(
                 f"Python cannot {action} {name_of(self)}: its size {rows} is known only when the "
                 f"graph is fed.\n  {origin.current()}\n{remedy}"
             )
@@ -193,7 +209,8 @@ class Tensor(Value):
 
     def __bool__(self) -> NoReturn:
         raise DTypeError(
-            f"Python cannot branch on {name_of(self)}: it has no value until the graph runs. "
+            f"Python cannot branch on {name_of(self)}: it has no value until the graph runs.\n"
+            f"  {origin.current()}\nCombine tests with & and |. "
             "Use nf.cond to choose a branch, or nf.where to choose element by element."
         )
 
@@ -212,7 +229,7 @@ class Tensor(Value):
     def __float__(self) -> NoReturn:
         self.__array__()
 
-    __int__ = __float__
+    __int__ = __round__ = __array__
 
     def __format__(self, spec: str) -> str:
         return self.__float__() if spec[-1:] in list("defg%") else format(str(self), spec)
@@ -220,10 +237,6 @@ class Tensor(Value):
     def __repr__(self) -> str:
         kind = "Variable" if isinstance(self, Variable) else "Tensor"
         return f"<{kind} {self.name} {dims.show(self.shape)} {self.dtype}>"
-
-
-class _UnknownLengthError(ShapeError, TypeError):
-    """A `TypeError` too, which is how `len` tells Python that there is no length."""
 
 
 class _Comparison(Tensor):
@@ -256,8 +269,8 @@ class Variable(Tensor):
 
     __slots__ = ("frozen",)
 
-    def __init__(self, node: Node, position: int, type_: Type) -> None:
-        super().__init__(node, position, type_)
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         self.frozen = False
         """Whether trainers that are made from now on leave it alone. `module.freeze()` sets it."""
 

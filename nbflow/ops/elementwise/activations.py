@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbflow.ir import scalar
+from nbflow.ir.habits import misfit
 from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
@@ -135,10 +136,12 @@ def _vjp_gelu(g: Tensor, y: Tensor, x: Tensor, approximate: bool) -> Tensor:
 gelu_op = elementwise("gelu", reference=_gelu, scalar=_gelu_element, vjp=_vjp_gelu)
 
 
-def gelu(x: Any, approximate: bool = False) -> Tensor:
+def gelu(x: Any, approximate: bool | str = False) -> Tensor:
     """x times the normal distribution function of x, or its tanh approximation.
 
     >>> round(float(nf.run(nf.gelu(1))), 3)
     0.841
     """
-    return gelu_op(x, approximate=bool(approximate))
+    if approximate not in (False, True, None, "none", "tanh"):
+        raise misfit(f'approximate is True or "tanh", or False or "none", not {approximate!r}')
+    return gelu_op(x, approximate=approximate in (True, "tanh"))

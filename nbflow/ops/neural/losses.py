@@ -22,11 +22,11 @@ from nbflow.ops.elementwise.arithmetic import multiply, square
 from nbflow.ops.elementwise.clipping import clip
 from nbflow.ops.elementwise.elementary import exp, log
 from nbflow.ops.elementwise.logic import equal, isinf, where
-from nbflow.ops.families import composite, elementwise
+from nbflow.ops.families import Elementwise, composite, elementwise
 from nbflow.ops.neural import targets as checks
 from nbflow.ops.neural.softmax import log_softmax, log_softmax_of_array, softmax_op
 from nbflow.ops.shapes.gather_scatter import gather_op
-from nbflow.ops.shapes.views import expand_dims, reshape
+from nbflow.ops.shapes.views import expand_dims
 
 
 def one_hot(labels: Any, depth: dims.Dim, dtype: Any = None) -> Tensor:
@@ -65,7 +65,7 @@ def _reduced(op: str, losses: Tensor, reduction: str, weights: Tensor | None = N
     return total / reductions.sum(weights) if reduction == "mean" else total
 
 
-weighted = elementwise(
+weighted: Elementwise = elementwise(
     "weighted",
     "`weight * x`, but 0 for a weight of 0 even if x is infinite, as a masked class's logit is.",
     reference=lambda weight, x: np.where(weight == 0, 0, weight * x),
@@ -96,7 +96,7 @@ def _expand_softmax_again(logits: Tensor, *, axis: int) -> Tensor:
 
 softmax_again = composite(
     "softmax_again",
-    reference=softmax_op.reference,
+    reference=lambda x, axis: np.exp(log_softmax_of_array(x, axis)),
     expand=_expand_softmax_again,
     vjp=softmax_op.vjp,
 )
@@ -119,8 +119,7 @@ def _expand_rows(logits: Tensor, labels: Tensor, smoothing: float = 0) -> Tensor
     if labels.ndim == logits.ndim or not _has_long_rows(logits):
         wanted = _distributions(logits, labels, smoothing)
         return -reductions.sum(weighted(wanted, log_softmax(logits)), -1)
-    row = reshape(iota_op(size=labels.size), labels.shape)
-    at_label = gather_op(reshape(logits, (labels.size, logits.shape[-1])), row, labels)
+    at_label = reductions.sum(where(_is_class(labels, logits.shape[-1]), logits, 0), -1)
     if smoothing:
         at_label = at_label * (1 - smoothing) + smoothing * reductions.mean(logits, -1)
     return log(_total(logits)[..., 0]) - (at_label - reductions.max(logits, -1))
@@ -144,7 +143,7 @@ cross_entropy_rows = composite(
     reference=_rows,
     expand=_expand_rows,
     # A row that does not count has the gradient 0, even if it is padding that holds NaN.
-    vjp=lambda g, y, *xs, smoothing: _slopes(partial(weighted, g[..., None]), *xs, smoothing),
+    vjp=lambda g, y, *xs, **attrs: _slopes(partial(weighted, g[..., None]), *xs, **attrs),
 )
 """The cross-entropy of each row of logits. `smoothing` acts on class ids only."""
 
