@@ -1,5 +1,7 @@
 """Tensors among Python's and NumPy's protocols: `==`, NumPy's functions, and examples."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ def test_equality_is_elementwise(session):
     a, b = nf.constant([1, 2, 3]), nf.placeholder((3,), "int64")
     results = [a == b, ~(a != b), a == [1, 0, 3], np.array([1, 0, 3]) == a, ~(a == 2)]
     results.append(nf.where(a == b, True, False))
+    assert session.run(copy.deepcopy(nf.sum(a == a * a))) == 1
     assert [r.tolist() for r in session.run(results, {b: [1, 0, 3]})] == [[True, False, True]] * 6
 
 

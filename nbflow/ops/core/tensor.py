@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -254,6 +255,9 @@ class _Comparison(Tensor):
     def __bool__(self) -> bool:  # type: ignore[override]
         name, a, b = self._operands
         return (a is b) == (name == "equal")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copyreg.dispatch_table[Tensor](self)  # type: ignore[attr-defined]
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute in Value.__slots__:
