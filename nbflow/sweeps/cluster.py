@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 import math
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from typing import NamedTuple
 
+import dask
 import distributed
 
 from nbflow.backends.cuda.cards import find_cards
@@ -18,6 +21,7 @@ from nbflow.runtime.config.host import this_host
 from nbflow.runtime.config.resolution import thread_budget
 from nbflow.runtime.config.site import read_site, site_files
 from nbflow.runtime.config.virtual_devices import VirtualDevices
+from nbflow.support.interrupts import uninterrupted
 from nbflow.support.units import MIB
 
 _MOST_WORKERS = 256
@@ -53,21 +57,42 @@ def local_share(trials: int, workers: int | None) -> Share:
 @contextmanager
 def local_client(share: Share) -> Iterator[distributed.Client]:
     """A client of new worker processes, which listen only on loopback and end with the block."""
-    with (
-        _script_hidden(),
-        distributed.LocalCluster(
-            n_workers=share.workers,
-            threads_per_worker=1,
-            memory_limit=this_host().memory_bytes // share.workers,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-            silence_logs=logging.CRITICAL,
-            preload=[_IGNORE_INTERRUPTS],
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
+    stack = ExitStack()
+    try:
+        # Only a process that is not a daemon may start others, as a trial's DataLoader does.
+        stack.enter_context(dask.config.set({"distributed.worker.daemon": False}))
+        stack.enter_context(_script_hidden())
+        with uninterrupted(), _children_deaf():  # a cluster that is half started cannot be closed
+            cluster = distributed.LocalCluster(
+                n_workers=share.workers,
+                threads_per_worker=1,
+                memory_limit=this_host().memory_bytes // share.workers,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+                silence_logs=logging.CRITICAL,
+                preload=[_IGNORE_INTERRUPTS],
+            )
+            stack.enter_context(cluster)
+            client = stack.enter_context(distributed.Client(cluster, set_as_default=False))
         yield client
+    finally:
+        with uninterrupted():
+            stack.close()
+
+
+@contextmanager
+def _children_deaf() -> Iterator[None]:
+    """Processes and threads that start in this block inherit a mask that shuts out interrupts."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it would lift the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -14,8 +14,10 @@ from typing import Any, TypeAlias
 import distributed
 
 from nbflow.ir.errors import DTypeError, GraphError
+from nbflow.ir.messages import warn
 from nbflow.ir.types import default_float
 from nbflow.runtime.config.device_config import whole_number
+from nbflow.runtime.setup import PRECISIONS
 from nbflow.support.interrupts import uninterrupted
 from nbflow.sweeps.cluster import local_client, local_share
 from nbflow.sweeps.displays import Display, new_display
@@ -40,12 +42,18 @@ def sweep(
     folder: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     seed: int = 0,
+    precision: str = "float32",
 ) -> SweepResult:
     """Call `trial(**params)`, which returns a `Trainer` or a dict, for each point of `grid`.
 
     `grid` is a dict of lists or a list of dicts. Each trial starts with a fresh default session and
     `nf.seed(seed)`. Without a `client`, the trials run on `workers` local processes. Finished
     trials are kept in `folder`, and skipped the next time. An interrupt returns what is finished.
+    `precision` is that of the trials' sessions.
+
+    >>> result = nf.sweep(lambda lr: {"loss": lr**2}, {"lr": [0.5, 0.1]}, workers=1)
+    >>> result.best("loss")
+    <Trial lr=0.1: finished>
     """
     trials = [Trial(params) for params in expand(trial, grid)]
     if client is not None and not isinstance(client, distributed.Client):
@@ -54,13 +62,16 @@ def sweep(
         raise GraphError("workers= sizes the local cluster. With a client, scale its own cluster.")
     share = local_share(len(trials), workers) if client is None else None
     seed = whole_number("seed", seed, 0, 2**63 - 1)
+    if precision not in PRECISIONS:
+        raise GraphError(f"precision is one of {', '.join(PRECISIONS)}, not {precision!r}.")
     function = pack(trial, "The trial function")
     settings = SweepSettings(
-        f"nbflow-sweep-{uuid.uuid4().hex}", function, seed, str(default_float()), share
+        f"nbflow-sweep-{uuid.uuid4().hex}", function, seed, str(default_float()), precision, share
     )
     store = None
     if folder is not None:
-        store = TrialStore(Path(folder).expanduser(), trial, trials, seed, settings.default_float)
+        deciding = [seed, settings.default_float, *[precision] * (precision != "float32")]
+        store = TrialStore(Path(folder).expanduser(), trial, trials, *deciding)
         store.restore()
     run = _Run(trials, settings, store)
     display = new_display(trials)
@@ -74,6 +85,8 @@ def sweep(
         print(f"The sweep was interrupted: {tally(trials)}.")
     finally:
         display.show(last=True)
+    if lacks := next((t.report["lacks"] for t in trials if t.report.get("lacks")), None):
+        warn(f"{lacks} has no {precision}, so the trials ran in float32.")
     return SweepResult(trials)
 
 

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dask.base import tokenize
 
 from nbflow.formats import checkpoint_file
 from nbflow.ir.errors import FormatError
 from nbflow.ir.messages import warn
 from nbflow.sweeps.naming import trial_hash
 from nbflow.sweeps.trials import Trial
+from nbflow.sweeps.versions import code_hash, context_hashes
 from nbflow.train.monitoring.history import History
 
 
@@ -29,7 +28,8 @@ class TrialStore:
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()  # fail now, and not after the first trial
-        self._folder, self._code = folder, tokenize(_code_of(function))
+        self._folder, self._code = folder, code_hash(function)
+        self._context = context_hashes(function)
         self._files: dict[Trial, Path] = {}
         repeats = Counter[str]()
         for trial in trials:
@@ -39,18 +39,27 @@ class TrialStore:
 
     def restore(self) -> None:
         """Fill in each trial that the folder has."""
-        codes = set()
+        changed: dict[str, None] = {}
         for trial, file in self._files.items():
             try:
                 if file.exists():
-                    codes.add(_read(file, trial))
+                    changed |= dict.fromkeys(self._changes(_read(file, trial), trial))
             except FormatError as error:
                 warn(f"{error} The trial {trial.label} runs again.")
-        if codes - {self._code}:
+        if changed:
             warn(
                 f"Some trials in {self._folder} were made by a different version of the function, "
-                "and are used as they are. To run them again, give another folder."
+                f"and are used as they are. What has changed: {', '.join(changed)}. To run them "
+                "again, give another folder."
             )
+
+    def _changes(self, notes: Mapping[str, Any], trial: Trial) -> list[str]:
+        """What differs from when a trial was stored. Files of version 0.1 have no context."""
+        if notes["code"] != self._code:
+            return ["its code"]
+        then, now = notes.get("context", self._context), self._context
+        used = (name for name in then | now if name not in trial.params)
+        return [name for name in used if then.get(name) != now.get(name)]
 
     def save(self, trial: Trial) -> None:
         """Write a finished trial. If that fails, the sweep goes on."""
@@ -63,6 +72,7 @@ class TrialStore:
                 arrays[f"results/{name}"], results[name] = value, None
         names = None if trial.history is None else list(trial.history.steps)
         notes = {"label": trial.label, "code": self._code, "seconds": trial.seconds, "names": names}
+        notes["context"] = self._context
         try:
             notes["results"] = json.loads(json.dumps(results, default=_listed))
             checkpoint_file.write(self._files[trial], arrays, notes)
@@ -76,8 +86,8 @@ def _listed(value: Any) -> Any:
     return value.tolist()
 
 
-def _read(file: Path, trial: Trial) -> str:
-    """Fill in `trial`, and return the token of the code that made it."""
+def _read(file: Path, trial: Trial) -> Mapping[str, Any]:
+    """Fill in `trial`, and return the file's notes."""
     contents = checkpoint_file.read(file)
     contents.verify()
     notes = contents.notes
@@ -91,13 +101,4 @@ def _read(file: Path, trial: Trial) -> str:
         trial.history = History.from_arrays(groups["history"], notes["names"])
     trial.results, trial.weights = notes["results"] | groups["results"], groups["weights"]
     trial.seconds, trial.status = notes["seconds"], "finished"
-    return notes["code"]
-
-
-def _code_of(function: Any) -> Any:
-    """The code of a function, without its line numbers and its file."""
-    code = getattr(getattr(function, "func", function), "__code__", function)
-    if not inspect.iscode(code):
-        return type(code).__name__
-    constants = [_code_of(c) if inspect.iscode(c) else c for c in code.co_consts]
-    return code.co_code, code.co_names, constants
+    return notes

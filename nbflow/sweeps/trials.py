@@ -30,7 +30,7 @@ class Trial:
 
     params: dict[str, Any]
     results: dict[str, Any] = field(default_factory=dict)
-    """The dict that it returned, or the last epoch of the trainer that it returned."""
+    """The dict that it returned, or the scores of the weights that its trainer was left with."""
     error: str | None = None
     """The type and the message."""
     traceback: str | None = None
@@ -41,7 +41,7 @@ class Trial:
     seconds: float = 0.0
     status: Literal["waiting", "running", "finished", "failed", "cancelled"] = "waiting"
     report: dict[str, Any] = field(default_factory=dict)
-    """While it runs: its latest progress and curves."""
+    """The latest word from its worker, such as its progress and curves while it runs."""
 
     def load_into(self, target: Any, session: Session | None = None) -> None:
         """Give the weights to a model of the same build: a module, a trainer or a dict."""

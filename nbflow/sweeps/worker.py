@@ -7,6 +7,7 @@ import pickle
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -48,6 +49,7 @@ class SweepSettings(distributed.WorkerPlugin):
     function: bytes = field(repr=False)
     seed: int
     default_float: str
+    precision: str
     share: Share | None
 
 
@@ -60,7 +62,10 @@ def run_trial(number: int, params: bytes, futures: dict[str, Any], *, sweep: str
         settings: Any = distributed.get_worker().plugins[sweep]
         channel = _Channel(number, sweep, record)
         channel.report({})
-        with _fresh_defaults(settings), watching(lambda trainer: _Reporter(trainer, channel)):
+        with (
+            _fresh_defaults(settings, record),
+            watching(lambda trainer: _Reporter(trainer, channel)),
+        ):
             _record(record, pickle.loads(settings.function)(**pickle.loads(params), **futures))
     except (Exception, SystemExit) as error:
         record.status, record.error = "failed", f"{type(error).__name__}: {error}"
@@ -72,11 +77,15 @@ def run_trial(number: int, params: bytes, futures: dict[str, Any], *, sweep: str
 
 
 @contextmanager
-def _fresh_defaults(settings: SweepSettings) -> Iterator[None]:
-    """A new session, seed and float type. The old come back: a worker may be the user's thread."""
+def _fresh_defaults(settings: SweepSettings, record: Trial) -> Iterator[None]:
+    """A new session, seed and float type, for a while: a worker may be the user's thread."""
     config, float_before = config_for(distributed.get_worker(), settings.share), default_float()
+    with warnings.catch_warnings():  # the sweep says it once, for all its trials
+        warnings.filterwarnings("ignore", ".*bfloat16")
+        session = Session(config=config, precision=settings.precision)
+    record.report = {"lacks": session.setup.lacks}
     with (
-        Session(config=config) as session,
+        session,
         seeds.derived(settings.name),
         threadpoolctl.threadpool_limits(config.threads),
     ):
@@ -101,7 +110,7 @@ def _record(record: Trial, returned: Any) -> None:
     if trainer := next((part for part in parts.values() if isinstance(part, Trainer)), None):
         record.history, variables = trainer.wait(), trainer.variables()
         record.weights = dict(zip(variables, trainer.session.read(variables.values()), strict=True))
-        record.results = {name: values[-1] for name, values in trainer.history.items() if values}
+        record.results = dict(trainer.history.results)
     record.results |= {name: plain(part) for name, part in parts.items() if part is not trainer}
     record.status = "finished"
 

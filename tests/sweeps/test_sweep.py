@@ -1,11 +1,14 @@
 """Sweeps on a real scheduler with two worker processes."""
 
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -284,3 +287,75 @@ def test_a_script_starts_and_ends_its_own_cluster_on_loopback(tmp_path):
 def test_a_bad_grid_is_refused_before_anything_starts(grid, message):
     with pytest.raises(nf.NbflowError, match=message):
         nf.sweep(fit, grid)
+
+
+def test_a_trial_is_scored_by_the_weights_that_it_keeps(client):
+    def trial(lr):
+        y, w = nf.placeholder(("batch",)), nf.variable(0.0, name="w")
+        trainer = nf.Trainer(nf.mean((w - y) ** 2), nf.optim.SGD(lr))
+        stop = nf.EarlyStopping(patience=2)
+        trainer.fit({y: [2.0]}, epochs=9, validation={y: [1.0]}, callbacks=[stop])
+        return trainer
+
+    (done,) = nf.sweep(trial, {"lr": [0.25]}, client).trials
+    assert (done.weights["w"], done.results["val_loss"]) == (1, 0)
+    assert done.history["val_loss"][-1] > 0
+
+
+def test_a_trial_can_start_processes(client):
+    def trial(n):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return {"abs": pool.apply(abs, [n])}
+
+    assert nf.sweep(trial, {"n": [-2]}, client).trials[0].results == {"abs": 2}
+
+
+def test_trials_have_the_precision_which_a_folder_tells_apart(client, tmp_path):
+    def run(**options):
+        def trial(n):
+            return {"precision": nf.default_session().precision}
+
+        return nf.sweep(trial, {"n": [1, 2]}, client, folder=tmp_path, **options).trials[1].results
+
+    assert run() == {"precision": "float32"}
+    with pytest.warns(UserWarning, match="so the trials ran in float32") as warned:
+        assert run(precision="bfloat16") == {"precision": "bfloat16"}
+    assert len(warned) == 1
+    with pytest.raises(nf.GraphError, match="precision is one of"):
+        run(precision="half")
+
+
+CELL = """
+import functools, numpy as np
+WIDTH, data, unused = 8, np.arange(3), 1
+def helper(): return 2
+class Net:
+    def size(self): return 3
+def train(lr=0.5, epochs=1, kind="a"):
+    return {"n": len([WIDTH for _ in data]) * helper() * Net().size() * (kind in {"a", "b"})}
+trial = functools.partial(train, kind="b")
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("epochs=1", "epochs=50", "epochs"),
+        ('kind="b"', 'kind="c"', "kind"),
+        ("= 8,", "= 9,", "WIDTH"),
+        ("arange(3)", "arange(4)", "data"),
+        ("return 2", "return 4", "helper"),
+        ("return 3", "return 4", "Net"),
+        ("lr=0.5", "lr=0.7", None),
+        ('kind="a"', 'kind="c"', None),
+        ("(3), 1", "(3), 2\n\n", None),
+    ],
+)
+def test_a_folder_says_what_has_changed_and_nothing_else(client, tmp_path, old, new, named):
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", UserWarning)
+        for text in (CELL, CELL.replace(old, new)):
+            exec(text, names := {"__name__": "__main__"})
+            nf.sweep(names["trial"], {"lr": [0.1]}, client, folder=tmp_path)
+    said = [re.search("has changed: (.*?)\\.", str(each.message))[1] for each in warned]
+    assert said == [named] * bool(named)
