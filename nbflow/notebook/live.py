@@ -1,21 +1,24 @@
-"""Showing a fit in its cell: one output that updates in place, and buttons for a background fit."""
+"""Showing a fit in its cell, and keeping a background fit in sight when that cell runs again."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.display import DisplayHandle, display
 
+from nbflow.notebook import page, prints
+from nbflow.notebook.screen import InPlace
 from nbflow.sweeps.displays import set_screens
 from nbflow.train.monitoring.events import Progress, set_default_watcher
 from nbflow.train.trainer import Trainer
-from nbflow.viz.plots.frames import Bundle
 from nbflow.viz.plots.live_fit import LiveFit
 
-_DECADES = 3
-"""How far the slider reaches to either side of the learning rate that a fit starts with."""
+if TYPE_CHECKING:
+    from nbflow.notebook.widgets.fit_buttons import Buttons
+
+_background: list[CellWatcher] = []
+"""The fits that are running or paused in the background."""
 
 
 def install(shell: InteractiveShell) -> None:
@@ -23,84 +26,80 @@ def install(shell: InteractiveShell) -> None:
     if hasattr(shell, "kernel"):
         set_default_watcher(CellWatcher)
         set_screens(InPlace)
-
-
-class InPlace:
-    """A screen whose first frame makes an output, which later frames replace."""
-
-    def __init__(self) -> None:
-        self._handle: DisplayHandle | None = None
-
-    def __call__(self, frame: Bundle) -> None:
-        if self._handle is None:
-            self._handle = display(frame, raw=True, display_id=True)
-        else:
-            self._handle.update(frame, raw=True)
+        for event, hook in {"pre_run_cell": _before_a_cell, "post_run_cell": _after_a_cell}.items():
+            if hook not in shell.events.callbacks[event]:
+                shell.events.register(event, hook)
 
 
 class CellWatcher(LiveFit):
     """Shows a fit in its cell, with buttons if it is in the background, where clicks arrive."""
 
+    screen: InPlace
+
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer, InPlace())
         self.buttons: Buttons | None = None
+        self.cell, self.code = _running_cell()
+        self.cleared = False
+        """Its cell is running again, and so has lost its outputs."""
 
     def start(self, progress: Progress) -> None:
+        for other in list(_background):
+            if other.cleared:
+                other.give_way()
         if progress.background:
+            from nbflow.notebook.widgets.fit_buttons import Buttons  # ipywidgets takes a moment
+
             self.buttons = Buttons(self.trainer)
-            display(self.buttons.bundle(), raw=True)
+            self.screen = InPlace([self.buttons.row])
+            prints.prepare()
+            _background.append(self)
         super().start(progress)
 
+    def capturing(self) -> AbstractContextManager[None]:
+        return prints.sent_to(self.printed)
+
     def update(self, progress: Progress) -> None:
+        rate_before = self.progress.learning_rate
         super().update(progress)
         if self.buttons:
-            self.buttons.follow(progress)
+            self.buttons.show_status(progress.status)
+            if progress.learning_rate not in (None, rate_before):
+                self.buttons.show_rate(self.trainer.learning_rate)
 
+    def end(self, progress: Progress) -> None:
+        if self in _background:
+            _background.remove(self)
+        super().end(progress)
 
-class Buttons:
-    """Pause, Stop and the learning rate. A click only leaves a request, and never waits."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        import ipywidgets  # it takes a moment, and most fits have no buttons
-
-        self._trainer, self._paused = trainer, False
-        rate = trainer.learning_rate
-        middle = round(math.log10(rate or 1e-3))
-        self.pause = ipywidgets.Button(description="Pause", icon="pause")
-        self.stop = ipywidgets.Button(description="Stop", icon="stop")
-        self.slider = ipywidgets.FloatLogSlider(
-            rate or 10.0 ** (middle - _DECADES),
-            min=middle - _DECADES,
-            max=middle + _DECADES,
-            step=0.1,
-            description="learning rate",
-            readout_format=".2g",
-            style={"description_width": "initial"},
-            layout={"width": "380px", "margin": "2px 0 2px 16px"},
+    def give_way(self) -> None:
+        """Stop this fit, which the new run of its cell replaces."""
+        self.cleared = False
+        self.trainer.stop()
+        print(
+            f"The fit that this cell started before was still going, and has been stopped at step "
+            f"{self.trainer.step:,}."
         )
-        self._row = ipywidgets.HBox([self.pause, self.stop, self.slider])
-        self.pause.on_click(self._pause_or_resume)
-        self.stop.on_click(lambda button: trainer.stop(wait=False))
-        self.slider.observe(lambda change: trainer.set_learning_rate(change.new), "value")
 
-    def bundle(self) -> dict[str, Any]:
-        """The widgets, and what stands for them where there is no kernel."""
-        return self._row._repr_mimebundle_() | {
-            "text/plain": "<Pause, Stop and the learning rate>",
-            "text/html": "<i>Pause, Stop and the learning rate show here while this runs.</i>",
-        }
 
-    def follow(self, progress: Progress) -> None:
-        """Show the state of the fit, which code may have changed too."""
-        self._paused = progress.status == "paused"
-        self.pause.description, self.pause.icon = (
-            ("Resume", "play") if self._paused else ("Pause", "pause")
-        )
-        for widget in self._row.children:
-            widget.disabled = progress.status not in ("running", "paused")
+def _running_cell() -> tuple[str, str]:
+    """What identifies the running cell, which without an id is its text; and that text."""
+    code = page.request().get("content", {}).get("code", "")
+    return page.cell_id() or code, code
 
-    def _pause_or_resume(self, button: object) -> None:
-        if self._paused:
-            self._trainer.resume()
-        else:
-            self._trainer.pause(wait=False)
+
+def _before_a_cell(info: Any) -> None:
+    cell, code = _running_cell()
+    for watcher in list(_background):
+        watcher.cleared = watcher.cell == cell
+        if watcher.cleared and watcher.code == code:  # it may well use the same trainer
+            watcher.give_way()
+
+
+def _after_a_cell(result: Any) -> None:
+    for watcher in list(_background):
+        if watcher.cleared:  # the cell has been edited, and started no other fit
+            watcher.cleared = False
+            watcher.screen.show()
+        if watcher.buttons and watcher.progress.status == "paused":  # a paused fit sends no news
+            watcher.buttons.show_rate(watcher.trainer.learning_rate)

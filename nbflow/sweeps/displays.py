@@ -11,7 +11,7 @@ from tqdm import tqdm
 from nbflow.sweeps.table import Row, table_html, tally
 from nbflow.sweeps.trials import Curves, Trial, thin_curves
 from nbflow.viz.plots import charts
-from nbflow.viz.plots.frames import Pacer, Screen, duration, frame
+from nbflow.viz.plots.frames import LastFrame, Pacer, Screen, duration, frame
 
 _MOST_CHARTS = 6
 _MOST_CURVES = 100
@@ -48,9 +48,9 @@ class _Overlay:
         self._screen, self._pacer, self._began = screen, Pacer(), time.perf_counter()
 
     def show(self, last: bool = False) -> None:
-        self._pacer.draw(self._draw, force=last)
+        self._pacer.draw(lambda: self._draw(last), force=last)
 
-    def _draw(self) -> None:
+    def _draw(self, last: bool) -> None:
         rows, runs, done = [], [], 0.0
         for trial, colour in zip(self.trials, charts.colours(len(self.trials)), strict=True):
             news = trial.report
@@ -66,7 +66,8 @@ class _Overlay:
         headline = f"{tally(self.trials)} · {duration(time.perf_counter() - self._began)}"
         drawn = _overlays(runs[-_MOST_CURVES:])
         text = f"<Live sweep of {count} trials>"
-        self._screen(frame(text, headline, done / count, drawn, table_html(rows)))
+        bundle = frame(text, headline, done / count, drawn, table_html(rows))
+        self._screen(LastFrame(bundle) if last else bundle)
 
 
 Display = _Bar | _Overlay

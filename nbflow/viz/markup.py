@@ -55,6 +55,16 @@ def embed(svg: str, description: str) -> str:
     )
 
 
+def embed_png(png: bytes, description: str, *, themed: bool = False) -> str:
+    """HTML for an image. On a dark page a `themed` one has light and dark swapped."""
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    swap = f"<style>{_DARK_PAGE} .nbflow-themed{{filter:invert(.933) hue-rotate(180deg)}}</style>"
+    return (
+        f'<img class="{"nbflow-themed" * themed}" alt="{html.escape(printable(description))}" '
+        f'style="display:inline;margin:2px;max-width:calc(100% - 4px)" src="{source}">'
+    ) + swap * themed
+
+
 def darkened(text: str) -> str:
     """SVG or DOT with the palette's dark colours in place of its light ones."""
     return re.sub(r'(?<==")#[0-9a-f]{6}(?=")', lambda m: palette.DARK.get(m[0], m[0]), text)

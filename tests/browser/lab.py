@@ -94,6 +94,33 @@ class Notebook:
         self.command("docmanager:save")
         return nbformat.read(self.path, as_version=4)
 
+    def reload(self):
+        """Save, and load the page again. The kernel goes on, and may be busy."""
+        self.save()
+        self.page.reload()
+        self.page.wait_for_function(f"{_KERNEL}?.connectionStatus === 'connected'")
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def reopen(self):
+        """Save, end the kernel, and open the notebook again with a new one. It is trusted."""
+        self.save()
+        self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+        self.page.reload()
+        self.wait_until_idle()
+        self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+    def run_cell(self, number, source=None):
+        """Run one cell, with a new text if one is given, and do not wait for it."""
+        self.page.evaluate(
+            """([number, source]) => {
+                const notebook = jupyterapp.shell.currentWidget.content;
+                notebook.activeCellIndex = number;
+                if (source) notebook.activeCell.model.sharedModel.setSource(source);
+                jupyterapp.commands.execute("notebook:run-cell");
+            }""",
+            [number, source],
+        )
+
     def screenshot(self, path, cell=None):
         """A picture of the whole notebook, or of the outputs of one code cell."""
         before = self.page.viewport_size

@@ -40,3 +40,52 @@ def test_pause_the_slider_and_stop(lab):
     picture = untrusted.locator("img")
     assert picture.is_visible()
     assert picture.evaluate("image => image.naturalWidth") > 0
+
+
+START = "%load_ext nbflow\nimport nbflow as nf, pathlib\nd = nf.datasets.digits()"
+
+
+def visible(output, text):
+    return output.get_by_text(text).locator("visible=true")
+
+
+def test_a_background_fit_stays_live_after_a_reload_and_an_edit_of_its_cell(lab):
+    fit = TRAINER + "history = trainer.fit(data, epochs=10**6, background=True)"
+    notebook = lab.open(START, MODEL, fit)
+    notebook.run_all()
+    output = notebook.output(2)
+    output.get_by_text("left").wait_for()
+    notebook.run_cell(2, "print('edited')")
+    output.get_by_text("edited").wait_for()
+    output.get_by_text("left").wait_for()
+
+    notebook.reload()
+    output.get_by_role("button", name="Pause").click()
+    visible(output, "Paused ·").wait_for()
+    output.get_by_role("button", name="Stop").click()
+    visible(output, "Stopped ·").wait_for()
+    assert visible(output, "Running ·").count() == 0
+    assert f"step {notebook.evaluate('trainer.step'):,}/" in output.inner_text()
+
+    notebook.reopen()  # what was saved is the frame from before the reload, and says so
+    output.get_by_text("still running when the notebook was saved").wait_for()
+    assert "model not found" not in output.inner_text()
+
+
+def test_a_blocking_fit_shows_its_end_after_a_reload(lab):
+    fit = (
+        "class UntilTold:\n"
+        "    def on_epoch(self, trainer):\n"
+        "        if pathlib.Path('enough').exists(): trainer.stop()\n"
+        f"{TRAINER}history = trainer.fit(data, epochs=10**6, callbacks=[UntilTold()])"
+    )
+    notebook = lab.open(START, MODEL, fit)
+    for number in range(3):
+        notebook.run_cell(number)
+    output = notebook.output(2)
+    output.locator(".widget-html").wait_for(state="attached")
+    notebook.reload()
+    (lab.folder / "enough").touch()
+    visible(output, "Stopped ·").wait_for()
+    assert visible(output, "Running ·").count() == 0
+    assert "still running" not in output.inner_text()

@@ -26,6 +26,14 @@ def test_a_slider_and_apply_change_the_limit_and_keep_the_weights(lab):
     assert notebook.evaluate(LIMITS) == [512]
     assert notebook.evaluate("float(nf.run(nf.min(w)))") == 7
 
+    panel.get_by_placeholder("or type MiB").fill("300")
+    panel.get_by_text("300 MiB", exact=True).wait_for()
+    panel.get_by_role("button", name="Apply").click()
+    panel.get_by_text("limit 300 MiB").wait_for()
+    panel.get_by_placeholder("or type MiB").fill("0.5 GiB")
+    panel.get_by_role("button", name="Apply").click()
+    panel.get_by_text("limit 512 MiB").wait_for()
+
     memory.press("Home")
     panel.get_by_text("1 MiB", exact=True).wait_for()
     panel.get_by_role("button", name="Apply").click()

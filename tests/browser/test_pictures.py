@@ -1,5 +1,8 @@
 """Pictures and their widgets in JupyterLab."""
 
+import io
+
+import numpy as np
 import pytest
 
 from nbflow.viz import palette
@@ -75,3 +78,32 @@ def test_a_saved_notebook_shows_its_pictures_untrusted(lab):
     assert untrusted.output(2).locator("img").is_visible()
     untrusted.output(2).get_by_text("The 8 steps").click()
     untrusted.output(2).get_by_text("8 * (-3) = -24").wait_for()
+
+
+def test_a_saved_notebook_stays_readable_with_a_new_kernel(lab):
+    notebook = lab.open(
+        START, MODEL, BACKPROP, "nf.explore(logits)", "nf.device_panel()", width=560
+    )
+    notebook.run_all()
+    notebook.output(4).get_by_role("button", name="Apply").wait_for()
+    assert notebook.page.get_by_text("Run this cell").count() == 0
+    notebook.reopen()
+    assert notebook.page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(2).trusted")
+    for cell, text in {2: "The 8 steps", 3: "layers.0: Dense", 4: "In force"}.items():
+        notebook.output(cell).get_by_text("Run this cell to get its controls").wait_for()
+        assert notebook.output(cell).get_by_text(text).first.is_visible()
+        assert "model not found" not in notebook.output(cell).inner_text()
+
+
+def test_backprops_words_wrap_and_a_figure_follows_the_theme(lab):
+    long = "nf.backprop(nf.variable(2.0, name='a_weight_with_a_long_name_' * 5) ** 2)"
+    plot = "t = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)\n"
+    notebook = lab.open(START, long, plot + "nf.plot_curves(t.fit(steps=9))", width=560)
+    notebook.run_all()
+    line = notebook.output(1).get_by_text("= 2").first
+    assert line.bounding_box()["x"] + line.evaluate("line => line.scrollWidth") <= 560
+    image = pytest.importorskip("matplotlib.image")
+    for theme, shade in {"light": 1, "dark": 0x11 / 255}.items():
+        notebook.set_theme(theme)
+        pixels = image.imread(io.BytesIO(notebook.output(2).locator("img").screenshot()))
+        assert np.median(pixels[..., :3]) == pytest.approx(shade, abs=0.02)

@@ -113,3 +113,43 @@ def test_a_cell_that_is_interrupted_while_it_trains_can_be_resumed(shell):
     assert shell("trainer.step") == 1
     shell.run("trainer.resume();")
     np.testing.assert_equal(shell(WEIGHTS), unbroken)
+
+
+ONE_WEIGHT = """%%nbflow {} --no-draw
+w = nf.variable(0.0)
+trainer = nf.Trainer(-w, nf.optim.SGD(1.0, schedule={}), quiet=True)
+trainer.fit(steps=4);"""
+
+
+@pytest.mark.parametrize(
+    ("schedule", "restarts", "end"),
+    [
+        ("nf.optim.linear(4)", True, 2.5 + 2.5),
+        ("nf.optim.linear(4, end=0.5)", True, 3.25 + 3.25),
+        ("nf.optim.linear(8)", False, 4.5),
+        ("nf.optim.warmup(2)", False, 7.5),
+    ],
+)
+def test_only_a_schedule_that_has_ended_starts_again(shell, schedule, restarts, end):
+    shell.run(ONE_WEIGHT.format("", schedule))
+    report = shell.run(ONE_WEIGHT.format("--keep", schedule)).stdout
+    assert ("its schedule had ended" in report) == restarts
+    assert shell("nf.run(w)") == pytest.approx(end)
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "model"), ("model", "")])
+def test_adding_or_removing_the_name_keeps_the_training(shell, before, after):
+    shell.run(ONE_WEIGHT.format(before, None))
+    shell.run(ONE_WEIGHT.format(f"{after} --keep", None))
+    assert shell("nf.run(w)") == 8
+
+
+def test_training_inside_the_statement_that_builds_is_not_overwritten(shell):
+    shell.run(
+        "def trained(steps):\n    w = nf.variable(0.0)\n"
+        "    nf.Trainer(-w, nf.optim.SGD(1.0), quiet=True).fit(steps=steps)\n    return w"
+    )
+    shell.run("%%nbflow --keep --no-draw\nw = trained(1)")
+    report = shell.run("%%nbflow --keep --no-draw\nw = trained(5)").stdout
+    assert report == "Reset: w (changed by the statement that made it)\n"
+    assert shell("nf.run(w)") == 5

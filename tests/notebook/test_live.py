@@ -95,3 +95,44 @@ def test_a_cell_that_trains_holds_no_more_memory_when_it_is_run_again(shell):
     finally:
         gc.enable()
     assert charged == charged[:1] * 4
+
+
+ENDLESS = "trainer.fit(data, epochs=10**6, background=True);"
+
+
+@pytest.mark.parametrize("cell", [ENDLESS, TRAINER + ENDLESS])
+def test_running_a_background_fits_cell_again_stops_the_earlier_fit(kernel, cell):
+    prepare(kernel)
+    first = kernel.run(cell)
+    kernel.run("earlier = trainer")
+    assert kernel.evaluate("earlier.status") == "running"
+    second = kernel.run(cell)
+    assert "has been stopped at step" in second.stdout
+    assert "Stopped ·" in page(first)
+    assert kernel.evaluate("trainer.status") == "running"
+
+
+def test_a_background_fit_shows_its_prints_its_pictures_and_its_rate(kernel):
+    prepare(kernel)
+    cell = kernel.run(
+        "class Talk:\n"
+        "    def on_epoch(self, trainer): print('<b>epoch', len(trainer.history['loss']))\n"
+        "show = nf.Show(lambda trainer: d.train_x[:3].reshape(3, 8, 8))\n"
+        "trainer = nf.Trainer(loss, nf.optim.SGD(0.5, schedule=nf.optim.linear(1, end=0.5)))\n"
+        "trainer.fit(data, epochs=3, callbacks=[Talk(), show], background=True);"
+    )
+    other = kernel.run("trainer.wait(); print('mine')")
+    kernel.wait(lambda: "Finished" in page(cell))
+    assert other.stdout == "mine\n"
+    assert "&lt;b&gt;epoch 1\n&lt;b&gt;epoch 2\n&lt;b&gt;epoch 3" in page(cell)
+    assert page(cell).count("data:image/png") == 3
+    assert "scheduled rate 0.25" in page(cell)
+
+
+def test_the_slider_follows_the_rate_that_code_sets(kernel):
+    prepare(kernel)
+    kernel.run(ENDLESS)
+    kernel.run("from nbflow.notebook.live import _background as fits\ntrainer.pause()")
+    kernel.run("trainer.set_learning_rate(3e-9)")
+    assert kernel.evaluate("fits[0].buttons.slider.value") == pytest.approx(3e-9)
+    assert kernel.evaluate("trainer.learning_rate") == pytest.approx(3e-9)

@@ -8,6 +8,7 @@ import pytest
 
 import nbflow as nf
 from nbflow.ir.graph import Node
+from nbflow.ir.traversal import ordered
 
 UsageError = pytest.importorskip("IPython.core.error").UsageError
 
@@ -50,7 +51,16 @@ def test_backend_lasts_and_device_places(shell):
 
 def test_help_lists_every_flag_and_runs_nothing(shell):
     shown = shell.run("%%nbflow --help\nran = 1")
-    for flag in ("--backend", "--device", "--run", "--feed", "--grads", "--keep", "--no-draw"):
+    for flag in (
+        "--backend",
+        "--precision",
+        "--device",
+        "--run",
+        "--feed",
+        "--grads",
+        "--keep",
+        "--no-draw",
+    ):
         assert f"  {flag}" in shown.stdout
     assert "ran" not in shell.names
     assert shell.run("%%nbflow --help").stdout == shown.stdout
@@ -150,3 +160,86 @@ def test_loading_the_extension_again_keeps_the_earlier_runs(shell):
     shell.run("%%nbflow model --no-draw\n" + SCALARS)
     shell.run("%reload_ext nbflow")
     assert shell.run("%%nbflow model --keep --no-draw\n" + SCALARS).stdout == "Kept: a\n"
+
+
+@pytest.mark.parametrize("feeds", ["b=-3", "b: -3", "np.array(-3)", "b=-3 a=2"])
+def test_a_feed_whose_meaning_is_plain_is_taken(shell, feeds):
+    shown = shell.run(f"%%nbflow --run loss --feed {feeds} --no-draw\n{SCALARS}")
+    assert shown.stdout == "loss = 16.0\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "remedy"),
+    [
+        ("--feed np.eye(4)", UsageError, "such as {x: ..., y: ...}"),
+        ("--feed {np.eye(4): x}", UsageError, "each placeholder before its array"),
+        ("--feed {3: np.eye(4)}", UsageError, "keys of --feed are placeholders"),
+        ("--feed {x: np.eye(5), y: range(5)}", nf.NbflowError, "(batch, 4)"),
+        ("model --grads los", UsageError, "no tensor of that name"),
+        ("--run loss", nf.FeedError, "x"),
+    ],
+)
+def test_a_bad_feed_or_loss_quotes_the_first_line(shell, line, error, remedy):
+    message = str(shell.run(f"%%nbflow {line}\n{MODEL}", fails=error).error)
+    assert f"Cell In[2], line 1:  %%nbflow {line}" in message
+    assert remedy in message
+
+
+def test_grads_needs_a_scalar_and_takes_its_name(shell):
+    error = shell.run(
+        "%%nbflow --grads\nv = nf.variable([1.0, 2.0]) * 2", fails=nf.GraphError
+    ).error
+    assert "line 1:  %%nbflow --grads" in str(error) and "loss = nf.mean(...)" in str(error)
+    cell = "%%nbflow m --grads other\na = nf.variable(2.0)\nloss = a * 3\nother = a * 5"
+    assert "a = 2, grad 5" in shell.text(cell)
+
+
+def test_a_failed_cell_takes_its_back_end_and_precision_back(shell):
+    shell.run("%%nbflow --backend cpu --precision tf32\nn = 1")
+    shell.run("%%nbflow --backend reference --precision float32\n1 / 0", fails=ZeroDivisionError)
+    assert (nf.default_session().backend, nf.default_session().precision) == ("cpu", "tf32")
+
+
+def test_the_body_can_await_on_the_kernels_own_loop(kernel):
+    kernel.run("%load_ext nbflow\nimport asyncio, nbflow as nf")
+    kernel.run("task = asyncio.ensure_future(asyncio.sleep(0.05, 3.0))")
+    cell = kernel.run("%%nbflow --run h\nw = nf.variable(await task)\nh = w * 2\nawait task")
+    assert cell.stdout == "h = 6.0\n"
+    assert cell.displays[0]["text/plain"] == "3.0"
+    failed = kernel.run("%%nbflow\nw = await task\n1 / 0", may_fail=True)
+    assert failed.error["ename"] == "ZeroDivisionError"
+    assert kernel.evaluate("w.name") == "w"
+
+
+def test_a_module_may_be_a_dataclass(shell):
+    shell.run(
+        "import dataclasses\n@dataclasses.dataclass\nclass Scale(nf.nn.Module):\n"
+        "    w: nf.Tensor\n    def __call__(self, x): return self.w * x"
+    )
+    cell = "%%nbflow --keep\nnet = Scale(nf.variable(2.0))\nout = net(nf.placeholder((3,)))"
+    assert "net: Scale" in shell.run(cell).outputs[0].data["text/html"].replace("&#160;", " ")
+    assert shell.run(cell).stdout == "Kept: net.w\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "cell"),
+    [
+        ("h = nf.placeholder(('batch', 4))", "h = nf.tanh(nf.nn.Dense(4, 4)(h))"),
+        ("h = []", "h.append(nf.nn.Dense(4, 4))"),
+        ("h = nf.nn.Sequential()", "h = nf.nn.Sequential(h, nf.nn.Dense(4, 4))"),
+    ],
+)
+def test_cells_that_build_on_each_other_share_no_draws_and_repeat_as_a_whole(shell, start, cell):
+    def weights():
+        shell.run(start)
+        for _ in range(3):
+            shell.run(f"%%nbflow --no-draw\n{cell}")
+        h = shell("h")
+        if not isinstance(h, nf.Tensor):
+            h = nf.nn.Sequential(*h if isinstance(h, list) else [h])(np.ones((1, 4)))
+        found = (node.outputs[0] for node in ordered([h]))
+        return [v.initial.tobytes() for v in found if isinstance(v, nf.Variable) and v.ndim == 2]
+
+    first = weights()
+    assert len(set(first)) == 3
+    assert weights() == first

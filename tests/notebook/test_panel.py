@@ -105,3 +105,67 @@ def test_the_newest_panel_follows_code_in_later_cells(kernel):
     kernel.run("nf.default_session().configure(config=nf.DeviceConfig(nf.VirtualDevices([7])))")
     assert "limit 7 MiB" in kernel.evaluate("panel.children[-1].value")
     assert not kernel.run("nf.default_session().close()").outputs
+
+
+def typing_boxes(panel):
+    return [each for each in everything(panel) if type(each).__name__ == "Text"]
+
+
+def limits(session):
+    return [device.memory_limit_bytes / MIB for device in session.devices]
+
+
+@pytest.mark.parametrize(("text", "mb"), [("300", 300), (" 0.5 GiB", 512), ("1,000mb", 1000)])
+def test_a_typed_limit_is_applied(text, mb):
+    with nf.Session("cpu", cpus(64)) as session:
+        panel = nf.device_panel(session)
+        typing_boxes(panel)[0].value = text
+        assert controls(panel, "memory")[0].value == mb
+        assert "Applied." in press(panel, "Apply")
+        assert limits(session) == [mb]
+
+
+@pytest.mark.parametrize("text", ["lots", "0", "-5", "1,5 GiB"])
+def test_a_typed_limit_that_is_not_one_is_refused_until_the_slider_moves(text):
+    with nf.Session("cpu", cpus(64)) as session:
+        panel = nf.device_panel(session)
+        typing_boxes(panel)[0].value = text
+        shown = press(panel, "Apply")
+        assert "is not a memory limit" in shown and "Applied." not in shown
+        controls(panel, "memory")[0].value = 128
+        press(panel, "Apply")
+        assert limits(session) == [128]
+
+
+def test_the_rest_stays_the_rest():
+    with nf.Session("cpu", cpus(64, 64)) as session:
+        panel = nf.device_panel(session)
+        controls(panel, "memory")[1].value = 0
+        press(panel, "Apply")
+        whole = sum(limits(session))
+        for each in (panel, nf.device_panel(session)):
+            assert controls(each, "memory")[1].label == "the rest"
+        controls(panel, "memory")[0].value = 256
+        press(panel, "Apply")
+        assert limits(session) == [256, whole - 256]
+
+
+def test_an_older_panel_does_not_undo_a_newer_change():
+    with nf.Session("cpu", cpus(64)) as session:
+        older, newer = nf.device_panel(session), nf.device_panel(session)
+        controls(newer, "memory")[0].value = 128
+        controls(newer, "precision")[0].value = "tf32"
+        press(newer, "Apply")
+        press(older, "Apply")
+        assert (limits(session), session.precision) == ([128], "tf32")
+        session.configure(config=cpus(32))
+        assert "Nothing was applied" in press(older, "Apply")
+        assert (limits(session), controls(older, "memory")[0].value) == ([32], 32)
+
+
+def test_the_code_calls_the_session_by_its_name():
+    with nf.Session("cpu") as mine:
+        assert ">mine.configure(" in press(nf.device_panel(mine), "Refresh")
+    assert ">nf.default_session().configure(" in press(
+        nf.device_panel(nf.default_session()), "Refresh"
+    )

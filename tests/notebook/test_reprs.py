@@ -32,3 +32,30 @@ def test_a_variable_shows_its_present_value(shell):
 def test_a_variable_of_another_session_shows_no_untrained_value(shell):
     shell.run("w = nf.variable(1.0)\nother = nf.Session()\nother.assign(w, 2)")
     assert shell.text("display(w)").endswith("(its value is in another session)")
+
+
+def test_small_values_keep_their_digits(shell):
+    assert shell.text("display(nf.variable(3e-5))").endswith("= 3.e-05")
+    assert shell.text("display(nf.variable(1.234e-4))").endswith("= 0.0001234")
+    assert "3.e-05" in shell.text("display(nf.variable([1, 3e-5]))")
+
+
+def test_a_tensor_shows_its_value_for_the_examples(shell):
+    shell.run("x = nf.placeholder(example=[[1.0, 2.0]], name='x')\nw = nf.variable(3.0)")
+    assert shell.text("display(x * w)").endswith("\n[[3. 6.]]")
+    shell.run("nf.default_session().assign(w, 4)")
+    assert shell.text("display(nf.sum(x * w))").endswith(" = 12.")
+    assert shell.text("display(w + 1)").endswith(" = 5.")
+    assert shell.text("display(nf.placeholder((2,)) + 1)") == "<Tensor add (2,) float32>"
+    assert shell.text("display(x + nf.placeholder((), name='t'))").endswith("t has no example)")
+    assert "too large" in shell.text("display(nf.zeros((10**5, 10**5)) + w)")
+    assert "cannot be shown" in shell.text("display(nf.take(w[None], nf.cast(x, 'int64')))")
+
+
+def test_the_magic_prints_draws_and_shows_with_the_examples(shell):
+    shown = shell.run(
+        "%%nbflow --run s\nx = nf.placeholder(example=[1.0, 2.0])\ns = nf.sum(x)\nx * s"
+    )
+    value, picture = (output.data["text/plain"] for output in shown.outputs)
+    assert (shown.stdout, value.splitlines()[1]) == ("s = 3.0\n", "[3. 6.]")
+    assert "s = 3" in picture

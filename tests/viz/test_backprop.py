@@ -111,3 +111,20 @@ def test_names_stay_text():
     for page in (passes.html(1), passes._repr_html_()):
         assert "<i>" not in page
         assert "exp(&lt;i&gt;a b)" in page
+
+
+def test_the_steps_reach_the_whole_gradient_of_folded_repeats():
+    a, start = nf.variable(0.9, name="a"), nf.variable(2.0, name="start")
+    t = start
+    for _ in range(40):
+        t = t * a + 1
+    lines = repr(nf.backprop(t)).splitlines()
+    for variable in (a, start):
+        last = [line for line in lines if f"grad({variable.label}) " in line][-1]
+        assert f"{nf.run(nf.grad(t, variable)):.4g}" in last
+
+
+def test_the_weights_of_two_layers_are_told_apart():
+    encoder, decoder = nf.nn.Dense(1, 1), nf.nn.Dense(1, 1)
+    text = repr(nf.backprop(nf.sum(decoder(encoder(nf.ones((1, 1)))))))
+    assert "grad(encoder.weight)" in text and "grad(decoder.weight)" in text

@@ -195,3 +195,28 @@ def test_a_non_finite_error_is_drawn_with_its_first_bad_node(body, optimizer, ma
     picture = nf.draw(caught.value, depth=0)
     assert re.search(marked, repr(picture))
     assert [box.bad for box in picture.diagram.boxes].count(True) == 1
+
+
+def test_examples_give_values_and_yield_to_feeds():
+    x, y = (
+        nf.placeholder(example=[1.0, 2.0], name="x"),
+        nf.placeholder(example=[3.0, 4.0], name="y"),
+    )
+    scale = nf.placeholder((), example=2.0, name="scale")
+    total = nf.sum(x * scale) + nf.sum(x * y)
+    assert "total = 17" in repr(nf.draw(total))
+    assert "x = [1, 2], grad [5, 6]" in repr(nf.draw(total, grads=True))
+    assert "grad(scale)" in repr(nf.backprop(total))
+    fed = repr(nf.draw(total, feeds={x: [1, 1, 1]}))
+    assert "sum = 6" in fed and "missing: y." in fed
+
+
+def test_opening_a_block_shows_the_numbers_of_the_moment_of_drawing():
+    w, calls = nf.variable(3.0, name="w"), []
+    watched = nf.numpy_op("watched", lambda value: calls.append(1) or value)
+    with nf.scope("block"):
+        y = watched(w * 7) + 1
+    picture, before = nf.draw(y, feeds={}, depth=0), len(calls)
+    nf.default_session().assign(w, 5)
+    assert "multiply(·, 7) = 21" in repr(picture.open("block"))
+    assert len(calls) == before

@@ -1,5 +1,6 @@
 """Big graphs become few boxes, and blocks open on request."""
 
+import numpy as np
 import pytest
 
 import nbflow as nf
@@ -102,3 +103,18 @@ def test_a_layout_engine_that_cannot_load_names_what_to_install(monkeypatch, tmp
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(nf.GraphError, match=r"libgobject is missing\. .*apt-get install libglib"):
         layout.render_svg("digraph { a -> b }")
+
+
+@pytest.mark.parametrize("how", ["causal", "mask", "axis"])
+@pytest.mark.parametrize("alike", [True, False])
+def test_only_blocks_that_are_alike_fold_as_repeats(how, alike):
+    h = nf.placeholder((2, 4, 4))
+    for odd in [False, False, False, not alike, not alike, not alike]:
+        with nf.scope("block"):
+            for _ in range(2):
+                h = nf.nn.LayerNorm(4)(nf.tanh(nf.nn.Dense(4, 4)(h)))
+            options = {"causal": {"causal": odd}, "mask": {"mask": np.tri(4, k=odd, dtype=bool)}}
+            h = nf.attention(h, h, h, **options.get(how, {}))
+            h = nf.softmax(h, axis=1 if odd and how == "axis" else 2)
+    folded = nf.draw(h, depth=0).folded
+    assert folded == (["block x6"] if alike else ["block x3", "block x3#2"])

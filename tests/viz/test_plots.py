@@ -151,3 +151,54 @@ def test_drawing_takes_a_small_share_of_a_run_whatever_a_frame_costs(cost):
         now[0] += 0.05
         pacer.draw(frame)
     assert 5 < len(frames) < 0.03 * 100 / cost
+
+
+def test_curves_come_from_logs_and_checkpoints(tmp_path, matplotlib):
+    model = Model(nf.Session("reference"))
+    callbacks = [nf.CSVLog(tmp_path / "log.csv"), nf.Checkpoint(tmp_path)]
+    history = model.fit(epochs=3, validation=model.validation, callbacks=callbacks).trainer.history
+    figure = nf.plot_curves([tmp_path / "log.csv", str(tmp_path / "last.safetensors")])
+    solid = {line.get_label(): list(line.get_ydata()) for line in figure.axes[0].lines}
+    assert solid["log"] == solid["last"] == pytest.approx(history["loss"])
+    assert heights(nf.plot_curves(str(tmp_path / "log.csv")).axes[0])[1] == history["val_loss"]
+
+
+@pytest.mark.parametrize("plot", ["plot_curves", "plot_gradients", "plot_histograms"])
+def test_long_names_stay_in_the_figure_and_stay_apart(runs, plot, matplotlib):
+    long = "a very long name of a run, " * 5
+    figure = getattr(nf, plot)({f"{long}lr={lr} {long}": run for lr, run in runs.items()})
+    figure.draw_without_rendering()
+    legends = [*figure.legends, *filter(None, (ax.get_legend() for ax in figure.axes))]
+    for box in (legend.get_window_extent() for legend in legends):
+        assert 0 <= box.x0 < box.x1 <= figure.bbox.x1 and box.y0 >= 0
+    labels = [text.get_text() for legend in legends for text in legend.get_texts()]
+    assert any("01" in label for label in labels)
+    assert min(ax.bbox.width for ax in figure.axes) > 150
+
+
+@pytest.mark.parametrize(
+    ("content", "images", "text"),
+    [
+        (np.ones((5, 7)), 1, ""),
+        (np.ones((8, 8, 3), np.uint8), 1, ""),
+        (np.full((2, 8, 8), np.nan), 2, "NaN"),
+        (-np.ones((100, 3, 2, 2)), 64, "of 100"),
+        ({"<a>": np.eye(2), "b": ["<i>", np.eye(2)]}, 2, "&lt;i&gt;"),
+        (np.arange(3), 0, "[0 1 2]"),
+    ],
+)
+def test_what_show_is_given_becomes_html(content, images, text, matplotlib):
+    from nbflow.viz.plots.showing import as_html
+
+    html = as_html(content)
+    assert html.count("<img") == images and text in html and "<a>" not in html
+
+
+def test_a_shown_figure_is_closed_and_its_images_keep_their_shades_on_a_dark_page(matplotlib):
+    from matplotlib import pyplot
+
+    from nbflow.viz.plots.showing import as_html
+
+    assert "nbflow-themed" in as_html(pyplot.subplots()[1].plot([1, 2]))
+    assert "nbflow-themed" not in as_html(pyplot.subplots()[1].imshow(np.eye(2)))
+    assert pyplot.get_fignums() == []

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from nbflow.ir.graph import Value, next_serial
 from nbflow.ir.origin import CellRun
 from nbflow.ir.traversal import OlderThan, ordered
 from nbflow.nn.module import Module
+from nbflow.notebook.magic.body import Body
 from nbflow.ops.core.tensor import Variable
 from nbflow.optim.optimizer import Optimizer
 from nbflow.viz.graph.outline.names import bound
+
+_streams: WeakKeyDictionary[CellRun, str] = WeakKeyDictionary()
+"""The name of the random stream that each run drew from."""
 
 
 class Cell:
     """One run of a cell, with weak references to the variables and optimisers that it built."""
 
-    def __init__(self, name: str | None, assigned: list[str]) -> None:
-        self.name = name
-        self.assigned = set(assigned)
-        self.run = CellRun(name or ", ".join(assigned))
+    def __init__(self, name: str | None, body: Body, place: str | None) -> None:
+        self.name, self.assigned = name, set(body.assigned)
+        self.place = place
+        """The front end's id of the cell, if it sends one."""
+        self.run = CellRun(name or ", ".join(body.assigned))
         """What its nodes remember of it."""
+        self.stream = _streams[self.run] = _free_stream(self.run.name, body.inputs())
         self.names: set[str] = set()
         """The Python names that it bound to tensors, modules and optimisers."""
         self.variables: WeakValueDictionary[str, Variable] = WeakValueDictionary()
@@ -34,16 +41,16 @@ class Cell:
 
     def note(self, bindings: Mapping[str, Any]) -> None:
         """Take in what the cell has bound so far. A variable keeps the first path it is seen by."""
-        tensors, modules = bound(bindings, Value), bound(bindings, Module)
+        tensors, modules = dict(bound(bindings, Value)), bound(bindings, Module)
         holders = {
             name: getattr(x, "__dict__", {}).get("optimizer") for name, x in bindings.items()
         }
-        optimizers = bound(holders, Optimizer) | bound(bindings, Optimizer)
-        found = [*tensors.values(), *modules.values(), *optimizers.values()]
+        optimizers = dict(bound(holders, Optimizer) + bound(bindings, Optimizer))
+        found = [*tensors.values(), *(name for _, name in modules), *optimizers.values()]
         self.names.update(name.partition("[")[0] for name in found)
 
         paths = dict(tensors)
-        for module, name in modules.items():
+        for module, name in modules:
             paths |= {variable: f"{name}.{path}" for path, variable in module.variables().items()}
         for node in ordered(tensors, OlderThan(self._visited)):
             self.builds_on.update(x.node.origin.cell for x in node.inputs)
@@ -63,14 +70,27 @@ class Cell:
     def built(self, value: Value) -> bool:
         return value.node.origin.cell is self.run
 
-    def likeness(self, earlier: Cell) -> float:
-        """How like `earlier` this run is, from 0 to 1. From a half up, it is the same cell."""
-        if self.name or earlier.name:
-            return float(self.name == earlier.name)
+    def likeness(self, earlier: Cell, keep: bool) -> float:
+        """How like `earlier` this run is. From a half up, it is the same cell."""
+        if self.name and self.name == earlier.name:
+            return 2
+        if self.name or earlier.name:  # the name was added, removed or changed, or it is another
+            same_place = self.place and self.place == earlier.place
+            if not (same_place or (keep and not (self.name and earlier.name))):
+                return 0
         if earlier.run in self.builds_on or earlier.names.isdisjoint(self.assigned):
             return 0
         shared = len(earlier.assigned & self.assigned) / len(earlier.assigned | self.assigned)
         return max(shared, 0.5 * (earlier.names <= self.assigned))
+
+
+def _free_stream(name: str, inputs: Mapping[str, Any]) -> str:
+    """The stream called `name`, unless the cell builds on something that was drawn from it."""
+    values = [value for value, _ in bound(inputs, Value)]
+    values += [v for module, _ in bound(inputs, Module) for v in module.variables().values()]
+    taken = {_streams.get(run) for run in {node.origin.cell for node in ordered(values)} if run}
+    numbered = (f"{name}#{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
 def _file(entries: WeakValueDictionary[str, Any], path: str, entry: Any) -> None:

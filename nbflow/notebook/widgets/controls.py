@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets
 
-_WIDGET = "application/vnd.jupyter.widget-view+json"
+from nbflow.notebook import page
 
 
 class Interactive:
@@ -21,10 +21,10 @@ class Interactive:
     def _build(self) -> ipywidgets.Widget:
         raise NotImplementedError
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return {_WIDGET: self.widget._repr_mimebundle_()[_WIDGET]}
+    def _ipython_display_(self: Any) -> None:
+        page.display_widget(self.widget, repr(self), self._repr_html_())
 
 
 def screen() -> ipywidgets.HTML:
-    """A widget for a picture, in which a wide one scrolls."""
-    return ipywidgets.HTML(layout={"width": "100%", "margin": "0"})
+    """A widget for a picture, in which a wide one scrolls and text wraps."""
+    return ipywidgets.HTML(layout={"width": "100%", "margin": "0", "display": "block"})

@@ -29,7 +29,8 @@ class Explorer(Interactive):
             menus.append(self._menu("Show the code of…", self._show_code))
             _offer(menus[-1], list(self.picture.sources))
         self._show(self.picture)
-        return ipywidgets.VBox([ipywidgets.HBox(menus), self._below, self._shown])
+        row = ipywidgets.HBox(menus, layout={"flex_flow": "row wrap"})
+        return ipywidgets.VBox([row, self._below, self._shown])
 
     def _menu(self, prompt: str, act: Callable[[str], None]) -> ipywidgets.Dropdown:
         """A list that acts on the choice."""
@@ -73,6 +74,10 @@ def explore(*tensors: Any, **options: Any) -> Explorer:
     """`nf.draw` with menus that open and fold blocks, and that show the code of a plan's kernels.
 
     It takes the arguments of `nf.draw`, or else a picture that `nf.draw` has made.
+
+    >>> x = nf.placeholder(("batch", 4))
+    >>> nf.explore(nn.Sequential(nn.Dense(4, 2))(x), depth=0).picture.folded
+    ['Sequential']
     """
     if len(tensors) != 1 or not isinstance(tensors[0], Picture):
         return Explorer(draw(*tensors, **options))

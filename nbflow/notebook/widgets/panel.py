@@ -5,43 +5,65 @@ from __future__ import annotations
 import dataclasses
 import html
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ipywidgets as widgets
 from IPython.core.getipython import get_ipython
 
 from nbflow.backends.cuda.cards import find_cards, with_priority_range
 from nbflow.ir.errors import NbflowError
+from nbflow.notebook import page
 from nbflow.notebook.widgets import panel_report
+from nbflow.notebook.widgets.controls import screen
 from nbflow.notebook.widgets.panel_form import Form, Row, Section
 from nbflow.runtime.config.device_config import DeviceConfig
 from nbflow.runtime.session import Session, default_session
-from nbflow.runtime.setup import Setup
+from nbflow.runtime.setup import PRECISIONS, Setup
 from nbflow.support.units import MIB, show_bytes
+from nbflow.viz.graph.outline.names import bound, user_namespace
 
 _PENDING = "Not applied yet."
 _SHARES = [n / 8 for n in range(1, 8)]
 _TIGHT = {"description_width": "initial"}
 _WRAP = {"flex_flow": "row wrap", "align_items": "center"}
 
-_following: list[Callable[[Any], None]] = []
-"""The hook of the newest panel. Widgets are never collected, so older ones must not pile up."""
+_CHANGED = (
+    "Nothing was applied, because the set-up had been changed elsewhere. The controls now show it."
+)
+
+_panels: deque[DevicePanel] = deque(maxlen=8)
+"""The newest panels, which follow every change. Widgets are never collected, so they pile up."""
+
+_rests: WeakKeyDictionary[Setup, set[tuple[str, int]]] = WeakKeyDictionary()
+"""For a set-up that a panel made, the devices whose limit was given as "the rest"."""
 
 
 def device_panel(session: Session | None = None) -> DevicePanel:
-    """Controls for a session's back end, threads and virtual devices, with its memory use.
+    """Controls for a session's back end, precision, threads and devices, with its memory use.
 
-    Apply calls `session.configure`, so the weights stay. The newest panel follows each cell.
+    Apply calls `session.configure`, so the weights stay. The panel follows what later cells do.
+
+    >>> nf.device_panel(nf.Session("cpu"))
+    Devices of the cpu back end:
+      cpu:0  no limit, priority 0
     """
-    name = "nf.default_session()" if session is None else "session"
-    panel = DevicePanel(session or default_session(), name)
-    if shell := get_ipython():
-        while _following:
-            shell.events.unregister("post_run_cell", _following.pop())
-        _following.append(lambda result: panel.refresh())
-        shell.events.register("post_run_cell", _following[0])
-    return panel
+    name = "nf.default_session()"
+    if session is not None:
+        names = (name for x, name in bound(user_namespace(), Session) if x is session)
+        name = name if session is default_session() else next(names, "session")
+    _panels.append(DevicePanel(session or default_session(), name))
+    if (shell := get_ipython()) and _refresh_all not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _refresh_all)
+    return _panels[-1]
+
+
+def _refresh_all(result: Any = None) -> None:
+    for panel in _panels:
+        panel.refresh()
 
 
 class DevicePanel(widgets.VBox):
@@ -50,23 +72,19 @@ class DevicePanel(widgets.VBox):
     def __init__(self, session: Session, name: str) -> None:
         self._session, self._name = session, name
         self._shown: Setup | None = None
-        self._backend = widgets.Dropdown(
-            options=["cpu", "gpu", "reference"],
-            value=session.backend,
-            description="back end",
-            style=_TIGHT,
-            layout={"width": "170px", "margin": "2px 20px 2px 2px"},
-        )
-        self._controls, self._status, self._report = widgets.VBox(), widgets.HTML(), widgets.HTML()
+        self._backend = _menu("back end", ["cpu", "gpu", "reference"], session.backend)
+        self._precision = _menu("precision", PRECISIONS, session.precision)
+        self._controls, self._status, self._report = widgets.VBox(), screen(), screen()
         buttons = [
             self._button("Apply", self._apply, button_style="primary"),
             self._button("Release", self._release, tooltip="Move the weights to the host"),
             self._button("Refresh", self.refresh, tooltip="Read the memory use again"),
         ]
-        row = widgets.HBox(buttons, layout={"margin": "8px 0 0 0"})
+        row = widgets.HBox(buttons, layout=_WRAP | {"margin": "8px 0 0 0"})
         super().__init__([self._controls, row, self._status, self._report])
         self.refresh()
         self._backend.observe(lambda change: self._attempt(self._change_backend), "value")
+        self._precision.observe(lambda change: self._attempt(lambda: _PENDING), "value")
 
     def refresh(self) -> None:
         """Show the memory use. If code has changed the set-up, the controls follow."""
@@ -75,22 +93,28 @@ class DevicePanel(widgets.VBox):
             return
         if self._shown is not self._session.setup:
             self._shown = self._session.setup
-            self._backend.value = self._session.backend
-            self._start_form(self._shown.config)
+            self._backend.value, self._precision.value = self._shown.backend, self._shown.precision
+            self._start_form(self._shown.config, _rests.get(self._shown, set()))
             self._status.value = ""
         self._report.value = panel_report.as_html(self._session, self._name)
 
     def __repr__(self) -> str:
         return "<closed>" if self._session.closed else panel_report.as_text(self._session)
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+    def _ipython_display_(self, **options: Any) -> None:
         self.refresh()
-        static = {"text/plain": repr(self), "text/html": self._report.value}
-        return super()._repr_mimebundle_(**options) | static
+        page.display_widget(self, repr(self), self._report.value)
 
     def _apply(self) -> str:
-        self._session.configure(self._backend.value, self._form.config())
+        if self._shown is not self._session.setup:
+            self.refresh()
+            return _CHANGED
+        self._session.configure(
+            self._backend.value, self._form.config(), precision=self._precision.value
+        )
+        _rests[self._session.setup] = self._form.rests()
         self.refresh()
+        _refresh_all()
         return "Applied. The variables have kept their values."
 
     def _release(self) -> str:
@@ -99,7 +123,7 @@ class DevicePanel(widgets.VBox):
         return "Released. The variables wait on the host until the next step."
 
     def _change_backend(self) -> str:
-        self._start_form(self._form.config())
+        self._start_form(self._form.config(), self._form.rests())
         return _PENDING
 
     def _attempt(self, action: Callable[[], str | None]) -> None:
@@ -116,14 +140,14 @@ class DevicePanel(widgets.VBox):
             f'line-height:18px;margin:4px 0;{style}">{html.escape(text.strip())}</div>'
         )
 
-    def _start_form(self, config: DeviceConfig) -> None:
+    def _start_form(self, config: DeviceConfig, rests: set[tuple[str, int]]) -> None:
         setup, on_gpu = self._session.setup, self._backend.value == "gpu"
         visible = config.visible_gpus
         cards = [
             with_priority_range(card) if visible is None or card.number in visible else card
             for card in (find_cards() if on_gpu else ())
         ]
-        self._form = Form(config, cards, setup.host, setup.site)
+        self._form = Form(config, cards, setup.host, setup.site, rests)
         self._draw()
 
     def _draw(self) -> None:
@@ -132,6 +156,7 @@ class DevicePanel(widgets.VBox):
         soft = widgets.Checkbox(form.soft_placement, indent=False, layout={"width": "auto"})
         top = [
             self._backend,
+            self._precision,
             self._bound(threads, "threads", form, "threads"),
             self._bound(soft, "soft placement", form, "soft_placement"),
         ]
@@ -145,20 +170,18 @@ class DevicePanel(widgets.VBox):
         self._controls.children = lines
 
     def _line(self, section: Section, name: str, row: Row) -> widgets.HBox:
-        whole = "the rest" if len(section.rows) > 1 else "no limit"
-        limits = [*((show_bytes(mb * MIB), mb) for mb in section.limits(row)), (whole, 0)]
         least = max(0, row.priority)
         priority = widgets.IntSlider(row.priority, section.most_urgent, least)
         priority.layout.width, priority.tooltip = "220px", "A lower number is more urgent"
         parts = [
             widgets.Label(name, layout={"width": "48px"}),
-            self._choice("memory", limits, row, "limit_mb", 340),
+            *self._memory(section, row),
             self._bound(priority, "priority", row, "priority"),
         ]
         if section.card:
             stops = sorted({*_SHARES, row.share or _SHARES[0]})
             shares = [*((f"{100 * share:.4g}%", share) for share in stops), ("any", 0)]
-            parts.append(self._choice("share", shares, row, "share", 210))
+            parts.append(self._choice("share", shares, row, "share", 140))
         remove = self._button("Remove", lambda: self._remove(section, row))
         remove.disabled = len(section.rows) == 1
         return widgets.HBox([*parts, remove], layout=_WRAP)
@@ -173,11 +196,44 @@ class DevicePanel(widgets.VBox):
         self._draw()
         return _PENDING
 
+    def _memory(self, section: Section, row: Row) -> list[Any]:
+        """A slider for a device's limit, and a box in which to type one."""
+
+        def stops() -> list[tuple[str, float]]:
+            whole = "the rest" if len(section.rows) > 1 else "no limit"
+            return [*((show_bytes(mb * MIB), mb) for mb in section.limits(row)), (whole, 0)]
+
+        def typed(change: Any) -> None:
+            row.typed = change.new
+            with suppress(NbflowError):  # it may be half typed. Apply says what is wrong with it
+                wanted = row.limit_mb = row.wanted_mb()
+                slider.unobserve(slid, "value")
+                slider.options = stops()
+                slider.value = wanted or 0
+                slider.observe(slid, "value")
+            self._attempt(lambda: _PENDING)
+
+        def slid(change: Any) -> None:
+            box.value = ""
+
+        choice = self._choice("memory", stops(), row, "limit_mb", 250)
+        slider = choice.children[0]
+        box = widgets.Text(row.typed, placeholder="or type MiB", layout={"width": "100px"})
+        box.observe(typed, "value")
+        slider.observe(slid, "value")
+        return [choice, box]
+
     def _choice(self, label: str, options: list[Any], row: Row, field: str, width: int) -> Any:
-        """A slider whose last stop, 0, stands for `None`."""
+        """A slider whose last stop, 0, stands for `None`.
+
+        A label shows its value. Its own read-out can be typed into, but drops what is typed.
+        """
         value, layout = getattr(row, field) or 0, {"width": f"{width}px"}
-        slider = widgets.SelectionSlider(options=options, value=value, layout=layout)
-        return self._bound(slider, label, row, field, lambda chosen: chosen or None)
+        slider = widgets.SelectionSlider(options=options, value=value, readout=False, layout=layout)
+        shown = widgets.Label(slider.label, layout={"width": "68px"})
+        widgets.dlink((slider, "label"), (shown, "value"))
+        self._bound(slider, label, row, field, lambda chosen: chosen or None)
+        return widgets.HBox([slider, shown])
 
     def _bound(
         self, widget: Any, label: str, owner: object, field: str, read: Any = lambda value: value
@@ -194,3 +250,10 @@ class DevicePanel(widgets.VBox):
         button = widgets.Button(description=label, layout={"width": "auto"}, **looks)
         button.on_click(lambda clicked: self._attempt(action))
         return button
+
+
+def _menu(label: str, options: Sequence[str], value: str) -> widgets.Dropdown:
+    layout = {"width": "170px", "margin": "2px 20px 2px 2px"}
+    return widgets.Dropdown(
+        options=options, value=value, description=label, style=_TIGHT, layout=layout
+    )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbflow.backends.cuda.cards import Card
+from nbflow.ir.errors import DeviceError
 from nbflow.runtime.config.device_config import DeviceConfig
 from nbflow.runtime.config.host import Host
 from nbflow.runtime.config.resolution import Spec, resolve, thread_budget, usable_bytes
@@ -17,6 +19,8 @@ from nbflow.runtime.config.virtual_devices import VirtualDevices
 from nbflow.support.units import MIB, show_bytes
 
 _MOST_URGENT_CPU = -5
+_AMOUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d{0,9}\.?\d{1,9})\s*(?:([kmgt])(?:i?b)?)?")
+_UNITS = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 
 
 @dataclass
@@ -27,6 +31,20 @@ class Row:
     """`None` is an equal part of what the others leave."""
     priority: int = 0
     share: float | None = None
+    typed: str = field(default="", compare=False)
+    """A limit as text, such as `300` or `1.5 GiB`. If there is one, it counts."""
+
+    def wanted_mb(self) -> float | None:
+        """The limit that is typed, or else the one that is set."""
+        text = self.typed.strip().lower()
+        if not text or text in ("rest", "the rest", "no limit"):
+            return None if text else self.limit_mb
+        found = _AMOUNT.fullmatch(text)
+        if not found or not float(found[1].replace(",", "")):
+            raise DeviceError(
+                f"{self.typed!r} is not a memory limit. Type one such as 300, 1.5 GiB or the rest."
+            )
+        return float(found[1].replace(",", "")) * _UNITS[found[2] or "m"]
 
 
 @dataclass
@@ -64,12 +82,22 @@ class Section:
 class Form:
     """An editable configuration, which changes only the parts of the original that are edited."""
 
-    def __init__(self, config: DeviceConfig, cards: Sequence[Card], host: Host, site: Site) -> None:
+    def __init__(
+        self,
+        config: DeviceConfig,
+        cards: Sequence[Card],
+        host: Host,
+        site: Site,
+        rests: Container[tuple[str, int]] = (),
+    ) -> None:
         specs = resolve(config, cards, host, site)
         self.sections = [
             _section(card, [spec for spec in specs if spec.card == card], host)
             for card in dict.fromkeys(spec.card for spec in specs)
         ]
+        for section in self.sections:
+            for at, row in enumerate(section.rows):
+                row.limit_mb = None if (section.title, at) in rests else row.limit_mb
         self.threads = thread_budget(config, host, site)
         self.most_threads = max(self.threads, thread_budget(DeviceConfig(), host, site))
         self.soft_placement = config.soft_placement
@@ -81,7 +109,14 @@ class Form:
         for number, row in enumerate(section.rows, sum(len(other.rows) for other in before)):
             yield f"{'gpu' if section.card else 'cpu'}:{number}", row
 
+    def rests(self) -> set[tuple[str, int]]:
+        """The devices that take what the others leave. A configuration has only their numbers."""
+        rows = ((s.title, at, row) for s in self.sections for at, row in enumerate(s.rows))
+        return {(title, at) for title, at, row in rows if row.limit_mb is None}
+
     def config(self) -> DeviceConfig:
+        for row in (row for section in self.sections for row in section.rows):
+            row.limit_mb = row.wanted_mb()
         changes: dict[str, Any] = {"soft_placement": self.soft_placement}
         if self.threads != self._threads:
             changes["threads"] = self.threads

@@ -14,14 +14,19 @@ from nbflow.support.units import show_bytes
 from nbflow.viz import palette
 
 _LIVE, _CACHED, _OUTSIDE = palette.SKY, palette.ORANGE, palette.LINE
-_BAR = 240
-_CELL = "text-align:left;padding:2px 12px 2px 0;line-height:20px;white-space:nowrap"
+_BAR = 160
+_CELL = "text-align:left;padding:2px 12px 2px 0;line-height:20px;white-space:normal"
 
 
 def as_code(session: Session, name: str) -> str:
     """A statement that gives the session called `name` this set-up."""
     config = f"nf.{session.config!r}".replace("VirtualDevices(", "nf.VirtualDevices(")
-    return f'{name}.configure(\n    backend="{session.backend}",\n    config={config},\n)'
+    settings = [
+        f'backend="{session.backend}"',
+        f"config={config}",
+        f'precision="{session.precision}"',
+    ]
+    return f"{name}.configure(\n" + "".join(f"    {setting},\n" for setting in settings) + ")"
 
 
 def as_text(session: Session) -> str:
@@ -41,9 +46,11 @@ def as_html(session: Session, name: str) -> str:
         for row in _rows(card, [d for d in devices if d.spec.card == card], setup.host.memory_bytes)
     )
     threads = f"{setup.threads} thread{'s' * (setup.threads > 1)}"
+    precision = f"float32, for want of {setup.precision}" if setup.lacks else setup.precision
     return (
         f'<div style="line-height:24px"><b>In force:</b> the {session.backend} back end, {threads}'
-        f'</div><table style="margin:0;border-collapse:collapse;font-size:13px">{rows}</table>'
+        f', {precision}</div><div style="overflow-x:auto">'
+        f'<table style="margin:0;border-collapse:collapse;font-size:13px">{rows}</table></div>'
         '<div style="line-height:24px;margin-top:6px">To get this set-up from Run All, paste:</div>'
         '<pre style="margin:0;padding:6px 10px;line-height:17px;white-space:pre-wrap;'
         'font-size:12px;background-color:rgba(128,128,128,0.12)">'

@@ -29,12 +29,17 @@ class Backprop(Interactive, Passes):
 
         slider.observe(show, "value")
         show()
-        return ipywidgets.VBox([ipywidgets.HBox([slider, play]), shown])
+        row = ipywidgets.HBox([slider, play], layout={"flex_flow": "row wrap"})
+        return ipywidgets.VBox([row, shown])
 
 
 def backprop(loss: Tensor, feeds: Feeds | None = None, session: Session | None = None) -> Backprop:
     """A slider through the forward and then the backward pass of a scalar, one node at a time.
 
     Each step shows the node's local rule and its numbers. It changes no variable.
+
+    >>> a = nf.variable(3.0, name="a")
+    >>> nf.backprop(a * a + 1).steps[-1].lines[-1]
+    'grad(a) += grad(v1) * a = 1 * 3 = 3, which makes 6'
     """
     return Backprop(loss, feeds, session)

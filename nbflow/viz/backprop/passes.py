@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import html
 import itertools
+import re
+from dataclasses import replace
 from functools import partial
 
 from nbflow.ir.errors import GraphError
@@ -21,9 +23,14 @@ from nbflow.viz.graph.outline.folding import fold
 from nbflow.viz.graph.outline.names import Names
 from nbflow.viz.graph.outline.outline import Block, Item
 from nbflow.viz.graph.outline.reading import read_graph
-from nbflow.viz.graph.overlays.annotations import write_numbers
+from nbflow.viz.graph.overlays.annotations import number_lines, write_lines
 from nbflow.viz.graph.overlays.probing import Probe, loss_among
 from nbflow.viz.graph.picture import Picture
+
+_WRAPPED = (
+    "font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere;"
+    "padding-left:2em;text-indent:-2em"
+)
 
 _MOST_UNFOLDED = 60
 """A graph with more items than this is folded, and a folded block is one step."""
@@ -50,7 +57,7 @@ class Passes:
 
     def _tell(self, diagram: Diagram, loss: Value, probe: Probe) -> None:
         story = Story(diagram, loss, probe)
-        write_numbers(diagram, story.arrays, story.gradients)
+        write_lines(diagram, number_lines(story.values, story.arrays, story.gradients))
         self.steps: list[Step] = story.steps
 
     def svg(self, step: int = -1) -> str:
@@ -59,11 +66,15 @@ class Passes:
 
     def html(self, step: int) -> str:
         """The words of one step, above its picture."""
-        tallest = max(len(other.lines) for other in self.steps) + 1
-        words = _words(self.steps[step])
+        longest = max(self.steps, key=lambda other: sum(60 + len(line) for line in other.lines))
+        blank = replace(longest, title="", lines=[re.sub(r"\S", "x", n) for n in longest.lines])
         picture = markup.embed(self.svg(step), " ".join(self.steps[step].lines))
-        steady = f"line-height:1.5;min-height:{1.5 * tallest + 0.5}em"
-        return f'<div style="{steady}">{words}</div>{picture}'
+        # The longest step lies unseen under this one, so the picture stays put as lines wrap.
+        return (
+            '<div style="display:grid;grid-template-columns:100%;line-height:1.5;margin:4px 0">'
+            f'<div style="grid-area:1/1">{_words(self.steps[step])}</div>'
+            f'<div style="grid-area:1/1;visibility:hidden">{_words(blank)}</div></div>{picture}'
+        )
 
     def __repr__(self) -> str:
         return "\n".join(f"{step.phase:<9}{line}" for step in self.steps for line in step.lines)
@@ -91,7 +102,7 @@ def _number_the_nameless(parts: list[Item | Block]) -> None:
 def _words(step: Step) -> str:
     colour = palette.SKY if step.phase == "forward" else palette.ORANGE
     lines = "".join(
-        f'<div style="font-family:monospace">{html.escape(markup.printable(line, 300))}</div>'
+        f'<div style="{_WRAPPED}">{html.escape(markup.printable(line, 300))}</div>'
         for line in step.lines
     )
     return (

@@ -50,9 +50,12 @@ class Story:
         firsts = {box: item.order for item, box in reversed(diagram.box_of.items())}
         self._boxes = _after_their_inputs(sorted(firsts, key=firsts.__getitem__), diagram)
         self._box_of = {box.values[0]: box for box in diagram.boxes if len(box.values) == 1}
+        self.values = list(self._box_of)
         own = diagram.own.items()
         self._ops = {box: item for item, box in own if _is_one_op(box)}
         self._uses = Counter(link.value for item in diagram.box_of for link in item.links)
+        unseen = (item for item in diagram.box_of if item not in diagram.own)
+        self._used_unseen = {link.value for item in unseen for link in item.links}
         self._names = _names(diagram)
         self.gradients = gradients(loss, self._box_of, probe.feeds)
         self._shares = {box: list(self._shares_of(item)) for box, item in self._ops.items()}
@@ -158,9 +161,10 @@ class Story:
             for x in self.gradients:
                 if (source := self._box_of[x]) in inputs and not waiting[source]:
                     slopes[source] = self._slope(x)
-                    if box not in self._ops:
+                    if box not in self._ops or x in self._used_unseen:
                         total = self.arrays[self.gradients[x]]
-                        lines.append(_chain([f"grad({self._names[x]})"], total, as_norm=True))
+                        line = _chain([f"grad({self._names[x]})"], total, as_norm=True)
+                        lines.append(line + ", with what is folded away" * (box in self._ops))
             if lines or (box.role == "block" and box in slopes):
                 yield Step("backward", box.title, lines, box, everything, dict(slopes))
 
@@ -210,6 +214,11 @@ def _names(diagram: Diagram) -> dict[Value, str]:
         earlier = box.role == "op" and item not in diagram.own
         name = f"{box.title}_before" if earlier else item.name or box.title.partition(": ")[0]
         names |= dict.fromkeys(item.values, name)
+    variables = [item for item in diagram.own if item.role == "variable"]
+    uses = Counter(item.name for item in variables)
+    for item in variables:
+        if uses[item.name] > 1 and item.parent.name:  # the weights of two layers
+            names |= dict.fromkeys(item.values, f"{item.parent.name}.{item.name}")
     return names
 
 

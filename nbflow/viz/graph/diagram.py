@@ -141,6 +141,8 @@ class Diagram:
                 if item is not twin and item.role == twin.role:
                     self.box_of[item] = self.box_of[twin]
                     self._hidden.add(item)
+                    if item.what != twin.what:  # a plain number that changes from round to round
+                        _replace_text(self.box_of[twin], twin.what, "…")
             working = [item for item in round_.items() if not item.is_source]
             for at, item in enumerate(working):
                 twin = twins[at % len(twins)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from nbflow.ir.errors import DTypeError, GraphError, NonFiniteError, StaleGraphWarning
@@ -21,11 +20,11 @@ from nbflow.viz.graph.outline.kernels import PlanOutline
 from nbflow.viz.graph.outline.names import Names
 from nbflow.viz.graph.outline.outline import Block
 from nbflow.viz.graph.outline.reading import read_graph
-from nbflow.viz.graph.overlays.annotations import show_numbers
+from nbflow.viz.graph.overlays.annotations import Numbers
 from nbflow.viz.graph.overlays.costs import graph_overlay, plan_overlay
 from nbflow.viz.graph.overlays.marking import postmortem_picture
 from nbflow.viz.graph.overlays.placement import place_items, show_devices
-from nbflow.viz.graph.overlays.probing import Probe, checked_feeds, loss_among
+from nbflow.viz.graph.overlays.probing import Probe, checked_feeds, examples, loss_among
 from nbflow.viz.graph.picture import Annotation, Picture
 
 
@@ -42,7 +41,8 @@ def draw(
 ) -> Picture:
     """A picture of what `tensors` and `updates` depend on. It changes no variable.
 
-    feeds: run the graph and show its values. Give `{}` if it has no placeholders.
+    feeds: run the graph and show its values. Give `{}` if it has no placeholders. By default,
+        the placeholders' examples.
     grads: also show the gradient of the scalar among `tensors` at each node.
     depth: how many levels of blocks to open. By default, as many as read well.
     overlay: "time" or "memory", to colour each box by what it costs for `feeds`.
@@ -50,6 +50,13 @@ def draw(
     direction: "right" or "down". By default, short graphs run to the right.
 
     Given the `NonFiniteError` of a `Trainer`, it draws the loss with the first bad node marked.
+
+    >>> x = nf.placeholder(example=[1.0, 2.0], name="x")
+    >>> nf.draw(nf.sum(x * x))
+    Graph of sum: 1 feed, 2 ops
+    x = [1, 2]
+    multiply = [1, 4]
+    sum = 5
     """
     _check_options(depth, overlay, direction)
     if len(tensors) == 1 and isinstance(tensors[0], NonFiniteError):
@@ -68,7 +75,7 @@ def draw(
         outline = read_graph(fetches, written, checked_feeds(feeds), names)
     annotations: list[Annotation] = [show_devices]
     sources = {}
-    if feeds is None and not (grads or overlay or plan):
+    if feeds is None and not (grads or overlay or plan or examples([*fetches, *written.values()])):
         _warn_if_stale(outline)
     elif plan:
         probe = Probe(fetches, feeds, session, written)
@@ -81,7 +88,7 @@ def draw(
         probe = Probe(fetches, feeds, session, written)
         if grads or not overlay:
             loss = loss_among(fetches) if grads else None
-            annotations.append(partial(show_numbers, probe=probe, loss=loss))
+            annotations.append(Numbers(outline, probe, loss))
         annotations += graph_overlay(overlay, outline, probe)
     if not plan:
         place_items(outline, session)

@@ -16,7 +16,7 @@ import numpy as np
 from nbflow.ir.types import Array
 from nbflow.viz import palette
 from nbflow.viz.markup import printable
-from nbflow.viz.plots.charts import Chart, Line, power
+from nbflow.viz.plots.charts import Chart, Line, power, shortened
 
 _COLUMNS = 3
 _WIDTH, _HEIGHT = 300, 225
@@ -113,10 +113,8 @@ def _grid(across: _Axis, up: _Axis) -> Iterator[str]:
 
 def _legend(lines: Sequence[Line]) -> Iterator[str]:
     left = float(_LEFT)
-    for line in lines:
-        room = int(((_WIDTH - _LEFT) / len(lines) - 20) / _LETTER)
-        label = printable(line.label)
-        label = label if len(label) <= room else f"…{label[1 - room :]}"  # paths differ at the end
+    room = int(((_WIDTH - _LEFT) / max(1, len(lines)) - 20) / _LETTER)
+    for line, label in zip(lines, shortened([line.label for line in lines], room), strict=True):
         yield f'<path d="M{left:.0f} 30h11" {_stroke(line)}/>'
         yield _text(left + 15, 34, label, f'fill="{palette.MUTED}"')
         left += 22 + _LETTER * len(label)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from nbflow.ir.types import Array
 from nbflow.train.monitoring.history import History
 from nbflow.viz import palette
+from nbflow.viz.markup import printable
 
 _SQUASHED = 30
 """If the highest value is this many times the median, a linear axis would hide most of a curve."""
@@ -71,19 +74,23 @@ def fitted(title: str, lines: Sequence[Line]) -> Chart:
 
 def curves(runs: Mapping[str, History]) -> list[Chart]:
     """A chart for the loss and for each metric. Several runs are overlaid, a colour for each."""
-    names = dict.fromkeys(name for history in runs.values() for name in history.steps)
+    known = dict.fromkeys(name for history in runs.values() for name in history)
+    names = [name for name in known if not (name.startswith("val_") and name[4:] in known)]
     return [fitted(name, list(_curve_lines(runs, name))) for name in names]
 
 
 def _curve_lines(runs: Mapping[str, History], name: str) -> Iterator[Line]:
     for (label, history), colour in zip(runs.items(), colours(len(runs)), strict=True):
-        if name not in history.steps:
+        if name not in history:
             continue
-        alone, values = len(runs) == 1, np.array(history.steps[name], float)
+        alone, values = len(runs) == 1, np.array(history.steps.get(name, ()), float)
         label = "training" if alone else label
         averaged = 1 < len(history.epoch_ends) < len(values)
-        steps = np.arange(1, len(values) + 1)
-        yield line(steps, values, colour, "" if averaged else label, faint=averaged)
+        if len(values) or not history.epoch_ends:
+            steps = np.arange(1, len(values) + 1)
+            yield line(steps, values, colour, "" if averaged else label, faint=averaged)
+        else:  # a log has only epochs, and so has a metric such as F1
+            yield line(history.epoch_ends, history[name], colour, label)
         if averaged:
             middles = np.add([1, *history.epoch_ends[:-1]], history.epoch_ends) / 2
             yield line(middles, history[name], colour, label)
@@ -110,6 +117,27 @@ def by_layer(history: History, field: str, title: str, most_layers: int | None =
         y = positive([values.get(layer, np.nan) for values in measured])
         lines.append(line(steps, y, colour, layer if layer in named else ""))
     return Chart(title, lines, log=True)
+
+
+def shortened(labels: Sequence[str], room: int) -> list[str]:
+    """Labels of at most `room` characters. What the long ones share at either end is cut first."""
+    labels = [printable(label, 1000) for label in labels]
+    long = list(dict.fromkeys(label for label in labels if len(label) > room))
+    cut = long
+    if len(cut) > 1:
+        head = _shared(cut)
+        cut = ["…" * bool(head) + label[head:] for label in cut]
+    if len(cut) > 1 and max(map(len, cut)) > room:
+        tail = _shared([label[::-1] for label in cut])
+        cut = [label[: len(label) - tail] + "…" * bool(tail) for label in cut]
+    half = max(1, (room - 1) // 2)
+    cut = [x if len(x) <= room else f"{x[: room - 1 - half]}…{x[-half:]}" for x in cut]
+    return [cut[long.index(label)] if label in long else label for label in labels]
+
+
+def _shared(labels: Sequence[str]) -> int:
+    """The length of the whole words that all labels start with."""
+    return len(re.sub(r"[^\W_]*$", "", os.path.commonprefix(labels)))  # noqa: RUF071 (not paths)
 
 
 def positive(values: Sequence[float] | Array) -> Array:

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +19,17 @@ from matplotlib.figure import Figure
 
 from nbflow.ir.errors import DTypeError, GraphError
 from nbflow.train.monitoring.history import History
+from nbflow.train.monitoring.log_files import read_history
 from nbflow.train.monitoring.statistics import Histogram, Statistics
 from nbflow.viz import palette
-from nbflow.viz.markup import printable
+from nbflow.viz.markup import embed_png, printable
 from nbflow.viz.plots import charts
 
 _COLUMNS = 3
+_HEIGHT, _ROW, _LETTER = 3.3, 0.2, 0.078
+"""In inches: a pair of axes, a row of a legend, and one of its characters."""
+_KEY = 5
+"""The width of a legend's line and gaps, in characters."""
 _MOST_POINTS = 4000
 _MOST_LABELS = 24
 _KINDS = ("weights", "gradients", "activations")
@@ -31,20 +39,49 @@ class CellFigure(Figure):
     """A figure that shows in a cell without pyplot, which would show it twice and keep it."""
 
     def _repr_png_(self) -> bytes:
-        file = io.BytesIO()
-        self.savefig(file, format="png")
-        return file.getvalue()
+        return _png(self)
+
+    def _repr_html_(self) -> str:
+        return figure_html(self)
+
+
+def figure_html(figure: Figure) -> str:
+    """The figure as an image, whose light and dark swap on a dark page while its hues stay.
+
+    One that has pixels of its own, or a background that someone chose, is left as it is.
+    """
+    plain = figure.get_facecolor() == (1, 1, 1, 1) and not figure.findobj(_has_pixels)
+    titles = ", ".join(ax.get_title("left") or ax.get_title() for ax in figure.axes)
+    return embed_png(_png(figure), f"Plots of {titles}", themed=plain)
+
+
+def _has_pixels(artist: Any) -> bool:
+    """Whether its shades stand for numbers, as those of an image or a heat map do."""
+    return getattr(artist, "get_array", lambda: None)() is not None
+
+
+def _png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png")
+    return file.getvalue()
 
 
 def plot_curves(runs: Any) -> Figure:
-    """The loss and each metric: faint by step, solid by epoch, dashed for validation."""
+    """The loss and each metric: faint by step, solid by epoch, dashed for validation.
+
+    A run may also be the path of a `CSVLog` or of a trainer's checkpoint.
+
+    >>> trainer = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)
+    >>> nf.plot_curves(trainer.fit(steps=5)).axes[0].get_title("left")
+    'loss'
+    """
     drawn = charts.curves(_histories(runs))
     figure, axes = _grid(len(drawn))
     for ax, chart in zip(axes, drawn, strict=True):
         _draw(ax, chart)
     if any(line.dashed and not line.label for line in drawn[0].lines):
         axes[0].plot([], [], "--", color=palette.MUTED, label="validation")
-    _legend_below(axes[0])
+    _legend_below(figure, axes[0])
     return figure
 
 
@@ -72,7 +109,7 @@ def plot_histograms(runs: Any, step: int | None = None) -> Figure:
         _ridges(ax, {label: getattr(statistics, kind) for label, statistics in chosen.items()})
         ax.set_title(printable(f"{kind} at step {steps}", 36), loc="left")
     if len(chosen) > 1:
-        _legend_below(axes[0])
+        _legend_below(figure, axes[0])
     return figure
 
 
@@ -80,11 +117,12 @@ def _plot_layers(runs: Mapping[str, History], field: str, title: str) -> Figure:
     figure, (*over_time, across) = _grid(len(runs) + 1)
     _make_logarithmic(across)
     shades = charts.colours(len(runs))
+    short = dict(zip(runs, charts.shortened(list(runs), 28 - len(title)), strict=True))
     for ax, (label, history), colour in zip(over_time, runs.items(), shades, strict=True):
-        heading = title if len(runs) == 1 else f"{title}: {label}"
+        heading = title if len(runs) == 1 else f"{title}: {short[label]}"
         ax.sharey(across)
         _draw(ax, charts.by_layer(history, field, heading))
-        _legend_under(ax)
+        _legend_under(figure, ax)
         last = getattr(history.statistics[-1], field)
         values = charts.positive(list(last.values()))
         across.plot(range(1, len(last) + 1), values, "o-", color=colour, ms=4, label=_plain(label))
@@ -92,7 +130,7 @@ def _plot_layers(runs: Mapping[str, History], field: str, title: str) -> Figure:
     across.locator_params(axis="x", integer=True)
     across.set_title("at the last measurement", loc="left")
     if len(runs) > 1:
-        _legend_under(across)
+        _legend_under(figure, across)
     return figure
 
 
@@ -113,7 +151,7 @@ def _draw(ax: Axes, chart: charts.Chart) -> None:
         _make_logarithmic(ax)
     ax.set_xlabel("step")
     ax.locator_params(axis="x", nbins=5, integer=True)
-    ax.set_title(_plain(chart.title), loc="left")
+    ax.set_title(_plain(*charts.shortened([chart.title], 30)), loc="left")
 
 
 def _make_logarithmic(ax: Axes) -> None:
@@ -148,11 +186,12 @@ def _ridges(ax: Axes, runs: Mapping[str, Mapping[str, Histogram]]) -> None:
                     label="" if number else _plain(label),
                 )
     named = list(rows)[:: math.ceil(len(rows) / _MOST_LABELS)]
-    ax.set_yticks([-rows[name] for name in named], [_plain(name) for name in named], fontsize=8)
+    labels = list(map(_plain, charts.shortened(named, 22)))
+    ax.set_yticks([-rows[name] for name in named], labels, fontsize=8)
     ax.locator_params(axis="x", nbins=5)
 
 
-def _grid(count: int, height: float = 3.3) -> tuple[Figure, list[Axes]]:
+def _grid(count: int, height: float = _HEIGHT) -> tuple[Figure, list[Axes]]:
     columns = 2 if count == 4 else min(count, _COLUMNS)
     rows = math.ceil(count / columns)
     figure = CellFigure((min(5 * columns, 9.6), height * rows), dpi=100, layout="constrained")
@@ -164,22 +203,36 @@ def _grid(count: int, height: float = 3.3) -> tuple[Figure, list[Axes]]:
     return figure, axes
 
 
-def _legend_below(ax: Axes) -> None:
+def _legend_below(figure: Figure, ax: Axes) -> None:
     """The legend of one pair of axes, for the whole figure. Inside them it would cover curves."""
+    if legend := _legend(figure, ax, figure.get_figwidth()):
+        figure.legend(loc="outside lower center", **legend)
+
+
+def _legend_under(figure: Figure, ax: Axes) -> None:
+    columns = min(len(figure.axes), _COLUMNS)
+    if legend := _legend(figure, ax, figure.get_figwidth() / columns - 0.7):
+        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.24), **legend)
+
+
+def _legend(figure: Figure, ax: Axes, inches: float) -> dict[str, Any]:
+    """The arguments for a legend no wider than `inches`. The figure grows to hold its rows."""
     handles, labels = ax.get_legend_handles_labels()
-    if 0 < len(labels) <= _MOST_LABELS:
-        ax.figure.legend(handles, labels, loc="outside lower center", ncols=6, frameon=False)
-
-
-def _legend_under(ax: Axes) -> None:
-    if 0 < len(ax.get_legend_handles_labels()[0]) <= _MOST_LABELS:
-        style = {"fontsize": 9, "handlelength": 1, "handletextpad": 0.4, "columnspacing": 0.8}
-        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.24), ncols=3, frameon=False, **style)
+    if not 0 < len(labels) <= _MOST_LABELS:
+        return {}
+    room = int(inches / _LETTER) - _KEY
+    labels = list(map(_plain, charts.shortened([x.replace(r"\$", "$") for x in labels], room)))
+    columns = max(1, min(6, (room + _KEY) // (max(map(len, labels)) + _KEY)))
+    rows = math.ceil(len(labels) / columns)
+    grid = math.ceil(len(figure.axes) / _COLUMNS)
+    figure.set_figheight(max(figure.get_figheight(), grid * _HEIGHT + _ROW * (rows - 1)))
+    spacing = {"handlelength": 1.5, "handletextpad": 0.4, "columnspacing": 1, "frameon": False}
+    return {"handles": handles, "labels": labels, "ncols": columns, "fontsize": 9, **spacing}
 
 
 def _plain(text: str) -> str:
     """Text that matplotlib shows as it is, despite dollars and leading underscores."""
-    return (" " * text.startswith("_") + printable(text, 60)).replace("$", r"\$")
+    return (" " * text.startswith("_") + printable(text, 1000)).replace("$", r"\$")
 
 
 def _nearest(history: History, step: int | None) -> Statistics:
@@ -189,20 +242,35 @@ def _nearest(history: History, step: int | None) -> Statistics:
 
 
 def _histories(runs: Any) -> dict[str, History]:
-    if isinstance(runs, History) or not isinstance(runs, Mapping | Sequence):
+    """A snapshot of each run by its label. A background fit goes on adding to the original."""
+    if isinstance(runs, History | str) or not isinstance(runs, Mapping | Iterable):
         runs = [runs]
     if not isinstance(runs, Mapping):
-        runs = {f"run {number}": run for number, run in enumerate(runs, 1)}
-    histories = {str(label): getattr(run, "history", run) for label, run in runs.items()}
-    for history in histories.values():
-        if not isinstance(history, History):
-            raise DTypeError(
-                "A plot takes a trainer or its history, or a list or dict of them, but it was "
-                f"given a {type(history).__name__}."
-            )
-    if not any(history.batch_sizes for history in histories.values()):
+        runs = list(runs)
+        runs = dict(zip(_labels(runs), runs, strict=True))
+    histories = {str(label): _history(run) for label, run in runs.items()}
+    if not any(history.batch_sizes or history.epoch_ends for history in histories.values()):
         raise GraphError("There is nothing to plot, as no step has been taken. Call fit first.")
     return histories
+
+
+def _labels(runs: Sequence[Any]) -> list[str]:
+    """A file goes by its stem, or by its path where two stems are the same."""
+    paths = [Path(run) if isinstance(run, str | os.PathLike) else None for run in runs]
+    stems = Counter(path.stem for path in paths if path)
+    labels = [path and (path.stem if stems[path.stem] == 1 else str(path)) for path in paths]
+    return [x if x and labels.count(x) == 1 else f"run {n}" for n, x in enumerate(labels, 1)]
+
+
+def _history(run: Any) -> History:
+    if isinstance(run, str | os.PathLike):
+        return read_history(run)
+    if not isinstance(history := getattr(run, "history", run), History):
+        raise DTypeError(
+            "A plot takes a trainer, its history or the path of its log or checkpoint, or a list "
+            f"or dict of them, but it was given a {type(history).__name__}."
+        )
+    return history.copy()
 
 
 def _measured(runs: Any) -> dict[str, History]:

@@ -21,6 +21,10 @@ _SHARE = 0.02
 """Of the run's time, for drawing."""
 
 
+class LastFrame(Bundle):
+    """The frame after which a screen gets no more."""
+
+
 class Pacer:
     """Draws as often as the cost of the last frame allows."""
 
@@ -67,6 +71,16 @@ def remark(text: str, colour: str = palette.LINE) -> str:
     lines = "<br>".join(html.escape(printable(line, 400)) for line in text.splitlines()[:30])
     style = f"margin:6px 0;padding-left:8px;white-space:pre-wrap;border-left:3px solid {colour}"
     return f'<div style="{style}">{lines}</div>'
+
+
+def text_block(text: str) -> str:
+    """HTML for printed text. A long one scrolls, and starts at its end."""
+    lines = "\n".join(html.escape(printable(line, 2000)) for line in text.expandtabs().splitlines())
+    return (
+        '<div style="display:flex;flex-direction:column-reverse;max-height:16em;overflow:auto">'
+        '<pre class="mathjax_ignore" style="margin:4px 0;padding:0;white-space:pre-wrap;'
+        f'background-color:transparent">{lines}</pre></div>'
+    )
 
 
 def duration(seconds: float) -> str:

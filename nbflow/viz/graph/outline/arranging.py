@@ -9,16 +9,20 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
-from nbflow.ir.graph import Kind
+import numpy as np
+
+from nbflow.ir.graph import Function, Kind, Node
 from nbflow.viz.graph.outline.names import Names
-from nbflow.viz.graph.outline.outline import Block, Item, ancestors
+from nbflow.viz.graph.outline.outline import Block, Item, Link, ancestors
 from nbflow.viz.graph.outline.repeats import Repeat, find_repeats
 
 _MOST_CHILDREN = 90
 _PARTS = 12
 _MOST_SOURCES = 40
+_SHUT_OUT = -1e4
+"""An additive mask has this much, or less, where attention may not look."""
 
 Part = Item | Block
 
@@ -45,9 +49,12 @@ def arrange(root: Block, names: Names, *, repeats: bool = True) -> Block:
             _fold_repeats(block, signatures)
     for block in root.blocks():
         _cut_into_parts(block)
+    starts = {source: block for block in reversed(root.blocks()) for source in _starts(block)}
     for item in items:
         if item.is_source:
             item.parent = _enclosing_block(item, users[item], root)
+            if item in starts and starts[item] in ancestors(item):
+                item.parent = starts[item].parent or root
             item.parent.children.append(item)
     for block in root.blocks():
         _bundle_sources(block)
@@ -86,12 +93,34 @@ class _Signatures:
             return self._blocks[part]
         operands = [link.shape for link in part.links]
         results = [value.shape for value in part.values]
-        key = part.what.partition("(")[0], part.device, *operands, None, *results
+        inside = tuple(map(_settings, part.nodes)), *(_mask(link) for link in part.links)
+        key = part.what.partition("(")[0], part.device, inside, *operands, None, *results
         own = sum(k.source.is_source and len(self._users[k.source]) == 1 for k in part.links)
         return self._number(key), 1 + own
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
+
+
+def _settings(node: Node) -> Hashable:
+    """What a node does, apart from what may change from round to round: positions and keys."""
+    moves = node.op.kind in (Kind.WINDOW, Kind.FORMULA)
+    plain = (
+        (name, value)
+        for name, value in node.attrs.items()
+        if isinstance(value, bool | str | int | float | tuple) and not isinstance(value, Function)
+    )
+    return node.op.name, *(() if moves else map(repr, plain))
+
+
+def _mask(link: Link) -> Hashable:
+    """Which elements a constant operand shuts out, if it is a mask. Other constants are data."""
+    node = link.value.node if link.value is not None else None
+    data = node.attrs.get("value") if node and link.source.role == "constant" else None
+    if not isinstance(data, np.ndarray) or data.dtype.kind not in "bf":
+        return None
+    shut = ~data if data.dtype.kind == "b" else data <= _SHUT_OUT
+    return hash(shut.tobytes()) if shut.any() else None
 
 
 def _fold_repeats(block: Block, signatures: _Signatures) -> None:
@@ -141,6 +170,15 @@ def _cut_into_parts(block: Block) -> None:
             parts[-1].adopt(children[start : start + size])
             _cut_into_parts(parts[-1])
         block.adopt(parts)
+
+
+def _starts(block: Block) -> Iterator[Item]:
+    """The sources that a repeat's first round takes where the second takes the first's result."""
+    rounds = [child.items() for child in block.children[:2] if isinstance(child, Block)]
+    for first, second in zip(*rounds, strict=False) if block.repeats else ():
+        for one, other in zip(first.links, second.links, strict=False):
+            if one.source.is_source and not other.source.is_source:
+                yield one.source
 
 
 def _enclosing_block(source: Item, users: list[Item], root: Block) -> Block:

@@ -16,16 +16,28 @@ _LONGEST = 2000
 """A longer list holds data rather than parts of a model, and is not searched."""
 
 
-def bound(namespace: Mapping[str, Any], kind: type[T]) -> dict[T, str]:
-    """Each object of this kind with its first name. One in a list or dict is `layers[0]`."""
+def bound(namespace: Mapping[str, Any], kind: type[T]) -> list[tuple[T, str]]:
+    """Each object of this kind with its first name. One in a list or dict is `layers[0]`.
+
+    Objects are told apart by identity, since a module that is a dataclass has no hash.
+    """
     named = [(name, x) for name, x in list(namespace.items()) if not name.startswith("_")]
-    found: dict[T, str] = {}
+    found: dict[int, tuple[T, str]] = {}
     for _ in range(3):
         for name, x in named:
             if issubclass(type(x), kind):
-                found.setdefault(x, name)
+                found.setdefault(id(x), (x, name))
         named = [member for name, x in named if name != "Out" for member in _members(name, x)]
-    return found
+    return list(found.values())
+
+
+def user_namespace() -> dict[str, Any]:
+    """The names known to the user's code that is running, and then to the notebook or script."""
+    frame = origin.user_frame()
+    namespace: dict[str, Any] = {}
+    for scope in (frame.f_locals, frame.f_globals, vars(sys.modules["__main__"])):
+        namespace |= {name: x for name, x in list(scope.items()) if name not in namespace}
+    return namespace
 
 
 def _members(name: str, container: Any) -> Iterator[tuple[str, Any]]:
@@ -36,17 +48,14 @@ def _members(name: str, container: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Names:
-    """The names known to the user's code that is running, and then to the notebook or script."""
+    """The Python names of the tensors and modules that the user has at this moment."""
 
     def __init__(self) -> None:
-        frame = origin.user_frame()
-        namespace: dict[str, Any] = {}
-        for scope in (frame.f_locals, frame.f_globals, vars(sys.modules["__main__"])):
-            namespace |= {name: x for name, x in list(scope.items()) if name not in namespace}
-        self._values = bound(namespace, Value)
+        namespace = user_namespace()
+        self._values = dict(bound(namespace, Value))
         self._modules = {
             (type(module).__name__, frozenset(module.variables().values())): name
-            for module, name in bound(namespace, Module).items()
+            for module, name in bound(namespace, Module)
         }
 
     def of(self, value: Value) -> str:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from nbflow.ir.dims import Shape
-from nbflow.ir.graph import Value
+from nbflow.ir.graph import Node, Value
 from nbflow.ir.origin import Origin, Scope
 from nbflow.ops.core.tensor import Variable
 
@@ -47,6 +47,8 @@ class Item:
     """Inside a loop or a branch, where it has no single value."""
     whole_call: bool = False
     """It stands for all the nodes of one call."""
+    nodes: list[Node] = field(default_factory=list)
+    """Those that it stands for."""
     device: str = ""
     nbytes: int = 0
     """In the outline of a plan, the size of what it stores."""

@@ -112,6 +112,8 @@ class _Reader:
         if call.item is None:
             call.item = self._add("op", node, self._block_of(node), call.results)
             call.item.what, call.item.whole_call = call.what, True
+        else:
+            call.item.nodes.append(node)
         for y in node.outputs:
             if y not in self.fed:
                 self.links.setdefault(y, Link(call.item, y.shape, y))
@@ -176,7 +178,7 @@ class _Reader:
     def _add(self, role: Role, node: Node, block: Block, values: tuple[Value, ...]) -> Item:
         called = role == "op" and node.origin.role != "gradient" and not functions(node)
         what = node.origin.call if called and node.origin.call else node.op.name
-        item = Item(role, what, node.origin, node.serial, block, values)
+        item = Item(role, what, node.origin, node.serial, block, values, nodes=[node])
         item.name = ", ".join(filter(None, map(self.names.of, values)))
         item.in_body = self.owner is not None
         block.children.append(item)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from nbflow.compiler.plan import Plan
 from nbflow.compiler.tasks import Task
-from nbflow.ir import origin
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import FeedError, GraphError
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import explain
 from nbflow.ir.traversal import ordered, rebuild, rewrite
 from nbflow.ir.types import INT64, Array
-from nbflow.ops.core.sources import ones_like, placeholder_op, variable
+from nbflow.ops.core.sources import example_of, ones_like, placeholder_op, variable
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.feeds.conversion import bind_sizes, missing_feeds
 from nbflow.runtime.profile import trace
@@ -35,18 +35,19 @@ class Probe:
         updates: Mapping[Variable, Value] | None = None,
     ) -> None:
         self._fetches, self._updates = list(fetches), dict(updates or {})
-        self.feeds = checked_feeds(feeds)
+        self.feeds = with_examples([*fetches, *self._updates.values()], feeds)
         self.session = session or default_session()
         self.unfed: list[Value] = []
         self._unknown: set[Value] = set()
-        variables = []
+        variables, sized = [], _symbols(self.feeds)
         for node in ordered([*fetches, *self._updates.values()], self.feeds):
             y = node.outputs[0]
             if isinstance(y, Variable):
                 variables.append(y)
             elif node.op is placeholder_op:
                 self.unfed.append(y)
-            if node.op is placeholder_op or not self._unknown.isdisjoint(node.inputs):
+            unsized = _symbols(node.outputs) - sized
+            if node.op is placeholder_op or unsized or not self._unknown.isdisjoint(node.inputs):
                 self._unknown.update(y for y in node.outputs if y not in self.feeds)
         # Reading refuses a variable that only another session has trained; running would not.
         self.session.read(v for v in variables if v not in self.session.state)
@@ -72,6 +73,10 @@ class Probe:
         """The dynamic dims, as the feeds have them."""
         if self.unfed:
             raise missing_feeds(self.unfed)
+        return self.fed_sizes()
+
+    def fed_sizes(self) -> dict[str, int]:
+        """The dynamic dims that the feeds fix."""
         return bind_sizes(list(self.feeds), [np.shape(data) for data in self.feeds.values()])
 
     def _step(self, values: list[Value], updates: Mapping[Variable, Value] | None = None) -> Step:
@@ -96,9 +101,34 @@ def checked_feeds(feeds: Any) -> Feeds:
     return dict(feeds)
 
 
+def examples(values: Sequence[Value], fed: Container[Value] = ()) -> dict[Any, Array]:
+    """The example of each placeholder that `values` need, if it has one."""
+    inputs = (node.outputs[0] for node in ordered(values, fed) if node.op is placeholder_op)
+    return {x: data for x in inputs if (data := example_of(x)) is not None}
+
+
+def with_examples(values: Sequence[Value], feeds: Any) -> Feeds:
+    """`feeds`, and the examples of other inputs, except those that share a dim with a feed.
+
+    Example labels would be for other rows than the images that are fed.
+    """
+    given = checked_feeds(feeds)
+    fixed, found = _symbols(given), examples(values, given)
+    return {**{x: data for x, data in found.items() if not fixed & _symbols([x])}, **given}
+
+
+def _symbols(values: Iterable[Value]) -> set[str]:
+    return {name for value in values for dim in value.shape for name in dims.symbols(dim)}
+
+
+def could_be_loss(value: Value) -> bool:
+    """Whether it is one float."""
+    return value.dtype.kind == "f" and all(dim == 1 for dim in value.shape)
+
+
 def loss_among(fetches: Sequence[Value]) -> Value:
     """The fetch to differentiate: the float scalar called loss, or else the first with a slope."""
-    scalars = [y for y in fetches if y.dtype.kind == "f" and all(dim == 1 for dim in y.shape)]
+    scalars = list(filter(could_be_loss, fetches))
     if not scalars:
         remedy = "Reduce it with nf.sum or nf.mean, and draw that."
         raise GraphError(explain("Gradients are those of a float scalar", fetches[:3], remedy))
