@@ -3,6 +3,7 @@
 import _thread
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -164,3 +165,18 @@ def test_a_forked_child_compiles_and_has_its_own_workers():
                 os._exit(2)
         forked.set()
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_loaded_code_can_be_collected_in_a_cycle():
+    """The collector finalises in any order. glibc is asked to spoil what has been freed."""
+    code = """
+import gc
+from nbflow.backends.cpu.jit import Library
+for _ in range(50):
+    cycle = [Library([])]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+"""
+    spoiling = {**os.environ, "MALLOC_PERTURB_": "165"}
+    subprocess.run([sys.executable, "-c", code], check=True, env=spoiling)

@@ -53,7 +53,8 @@ class Library:
     """Object files, linked and loaded. The code is unloaded when this is no longer referred to."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
-        empty = llvm.parse_assembly("", _new_context())
+        # The collector might finalise a context of its own before the engine that is in it.
+        empty = llvm.parse_assembly("", llvm.get_global_context())
         self._engine = llvm.create_mcjit_compiler(empty, _new_machine(host_processor()))
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
