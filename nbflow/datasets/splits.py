@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbflow.ir.errors import FeedError
+from nbflow.ir.messages import warn
 
 
 class Dataset(NamedTuple):
@@ -44,6 +45,11 @@ def train_test_split(x: Any, y: Any, test: float = 0.2, seed: int = 0) -> Datase
     """
     if len(x) != len(y):
         raise FeedError(f"x has {len(x)} rows, but y has {len(y)}. Give one target for each row.")
+    if hasattr(x, "iloc") and hasattr(y, "iloc") and _is_reordering(x.index, y.index):
+        warn(
+            "x and y have the same row labels in different orders, and are paired by position. "
+            "To pair them by label, pass y.loc[x.index]."
+        )
     count = test if isinstance(test, int | np.integer) else round(test * len(x))
     if not 0 < count < len(x):
         raise FeedError(
@@ -52,6 +58,10 @@ def train_test_split(x: Any, y: Any, test: float = 0.2, seed: int = 0) -> Datase
         )
     order = np.random.default_rng(seed).permutation(len(x))
     return Dataset(*(_rows(z, part) for part in (order[count:], order[:count]) for z in (x, y)))
+
+
+def _is_reordering(a: Any, b: Any) -> bool:
+    return not a.equals(b) and bool(a.isin(b).all())
 
 
 def _rows(data: Any, rows: Any) -> Any:

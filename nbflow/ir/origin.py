@@ -130,6 +130,12 @@ def _file_label(frame: FrameType) -> str:
     path = frame.f_code.co_filename
     get_shell = frame.f_globals.get("get_ipython")
     shell = get_shell() if get_shell else None
+    if shell and path in getattr(linecache, "_ipython_cache", ()):
+        # IPython 7, as on Colab, keeps no cell's number, so look its text up in the history.
+        code, history = "".join(linecache.getlines(path)).strip(), shell.history_manager
+        typed, translated = history.input_hist_raw, history.input_hist_parsed
+        found = (n for n in range(len(typed))[::-1] if code in typed[n] or code in translated[n])
+        return f"Cell In[{next(found, shell.execution_count)}]"
     name_cell = getattr(shell.compile, "format_code_name", None) if shell else None  # IPython 8+
     cell = name_cell(path) if name_cell else None
     return " ".join(cell) if cell else os.path.basename(path)

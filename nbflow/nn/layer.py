@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from nbflow.ir.habits import with_advice
 from nbflow.nn.module import Module
+from nbflow.ops.core import seeds
 
 _SIZES = "Leave it out: a layer is given the size of its input, and nf.placeholder has the shape."
 
@@ -62,3 +63,16 @@ class Layer(Module):
             if cls.__module__.startswith("nbflow."):
                 setattr(cls, method, with_advice(vars(cls)[method], _ADVICE | cls._advice))
         super().__init_subclass__(**options)
+
+
+class RandomLayer(Layer):
+    """A layer that draws. Its `seed` makes a program repeat, and still each call draws its own."""
+
+    seed: int | None
+    _calls = 0
+
+    def _next_seed(self) -> int | None:
+        if self.seed is None:
+            return None
+        self._calls += 1
+        return seeds.checked(self.seed) + ((self._calls - 1) << 64)

@@ -9,7 +9,7 @@ import numpy as np
 from nbflow import ops
 from nbflow.ir import dims
 from nbflow.ir.habits import misfit
-from nbflow.ir.messages import shape_error, warn
+from nbflow.ir.messages import explain, shape_error, warn
 from nbflow.nn.initialisers import require_sizes, unit_scale, zero_bias
 from nbflow.nn.layer import Layer
 from nbflow.ops.core.modes import if_training, track
@@ -59,9 +59,12 @@ class RMSNorm(Layer):
 def _channels_first(layer: Layer, x: Any, scale: Tensor) -> Tensor:
     name = type(layer).__name__
     tensor = promote(name, [x, scale])[0]
+    rule = f"{name} needs its features on axis 1"
+    remedy = "If the features are last, move them with nf.moveaxis(x, -1, 1)."
     if tensor.ndim < 2 or dims.agree(tensor.shape[1], scale.shape[0]) is None:
-        remedy = "If the features are last, move them with nf.moveaxis(x, -1, 1)."
-        raise shape_error(f"{name} needs its features on axis 1", [tensor, scale], remedy)
+        raise shape_error(rule, [tensor, scale], remedy)
+    if tensor.shape[1] != scale.shape[0] == tensor.shape[-1]:  # a dynamic dim, such as time
+        warn(explain(rule, [tensor, scale], remedy))
     return tensor
 
 

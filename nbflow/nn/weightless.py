@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from nbflow import ops
-from nbflow.nn.layer import Layer
+from nbflow.nn.layer import Layer, RandomLayer
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.random import checked_keep_prob
 
@@ -39,7 +39,7 @@ class Unflatten(Layer):
         return ops.unflatten(x, self.shape)
 
 
-class Dropout(Layer):
+class Dropout(RandomLayer):
     """`nf.dropout`: in a training step, keeps each element with the probability `keep_prob`.
 
     >>> nf.run(nn.Dropout(keep_prob=0.5)([1.0, 2.0])).tolist()
@@ -56,7 +56,8 @@ class Dropout(Layer):
         self.keep_prob, self.inverted, self.seed = checked_keep_prob(keep_prob), inverted, seed
 
     def __call__(self, x: Any) -> Tensor:
-        return ops.dropout(x, keep_prob=self.keep_prob, inverted=self.inverted, seed=self.seed)
+        seed = self._next_seed()
+        return ops.dropout(x, keep_prob=self.keep_prob, inverted=self.inverted, seed=seed)
 
 
 class _Pool(Layer):

@@ -34,3 +34,9 @@ def test_a_toy_set_depends_only_on_its_seed(toy):
 def test_the_sine_without_noise():
     data = nf.datasets.sine(noise=0)
     np.testing.assert_allclose(data.train_y, np.sin(data.train_x), atol=1e-6)
+
+
+def test_rows_whose_labels_are_in_another_order_are_a_warning():
+    x = pytest.importorskip("pandas").DataFrame({"a": range(10)})
+    with pytest.warns(UserWarning, match=r"y.loc\[x.index\]"):
+        nf.datasets.train_test_split(x, x["a"][::-1])

@@ -112,3 +112,10 @@ def test_a_crop_is_any_window_in_training_and_else_the_middle(session):
     windows = {padded[:, i : i + 3, j : j + 4].tobytes() for i in range(3) for j in range(3)}
     assert {crop.tobytes() for crop in session.run(y, feeds, training=True)} == windows
     assert np.array_equal(session.run(y, feeds), feeds[x])
+
+
+def test_a_seeded_layer_repeats_with_its_program_but_not_between_its_calls():
+    layers = [nn.Dropout(keep_prob=0.5, seed=1) for _ in range(2)]
+    one, other = nf.run([[f(nf.ones(99)), f(nf.ones(99))] for f in layers], training=True)
+    assert np.array_equal(one, other)
+    assert not np.array_equal(*one)

@@ -124,6 +124,13 @@ DOUBTFUL = [
     (lambda: nf.softmax_cross_entropy(nf.log_softmax(nf.softmax(learnt())), data(3)), "itself"),
     (lambda: nf.categorical_cross_entropy(nf.softmax(nf.softmax(learnt())), data(3)), "Leave one"),
     (lambda: nf.mean_squared_error(nf.sigmoid(nf.sigmoid(learnt())), data(3)), "Leave one"),
+    (lambda: nf.categorical_cross_entropy(nf.softmax(learnt(), 0), data(3)), "over axis 0"),
+    (lambda: nf.sigmoid(learnt(1)) - data(dtype="int64"), "all pairs"),
+    (lambda: nf.placeholder((None, 1)) - nf.placeholder((None, 2)) @ nf.ones(2), "all pairs"),
+    (lambda: nf.where(data("time") > 0, data("time", "time"), 0), "batch to equal time"),
+    (lambda: learnt() / nf.sum(learnt(), 1), "batch to equal 3"),
+    (lambda: nf.nn.BatchNorm(3)(data("time", 3)), "features on axis 1"),
+    (lambda: nf.nn.RandomFlip()(data(8, 8, 3)), "channels are last"),
     (lambda: nf.softmax_cross_entropy(learnt(1), data(1)), "two classes"),
     (lambda: nf.softmax_cross_entropy(learnt(1)[:, 0], data()), "two classes"),
     (lambda: nf.accuracy(nf.softmax(learnt(1)), data(1)), "two classes"),
@@ -150,6 +157,9 @@ def test_correct_losses_are_built_in_silence():
         nf.categorical_cross_entropy(nf.softmax(learnt()), data(3)),
         nf.mean_squared_error(data(3), nf.sigmoid(learnt())),
         nf.accuracy(nf.softmax(learnt()), data(3)),
+        nf.sum(2 * data()[:, None] - learnt(1)[:, 0]),
+        nf.sum(learnt(1) - learnt(1)[:, 0]),
+        nf.sum(data("batch") - data()),
     ]
     assert {loss.shape for loss in losses} == {()}
 

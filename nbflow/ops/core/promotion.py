@@ -11,7 +11,7 @@ import numpy as np
 from nbflow.ir import dims, scalar
 from nbflow.ir.errors import DTypeError, ShapeError
 from nbflow.ir.graph import Kind, Rule, Value
-from nbflow.ir.messages import explain, shape_error
+from nbflow.ir.messages import explain, shape_error, warn
 from nbflow.ir.types import (
     BOOL,
     FLOAT64,
@@ -25,7 +25,7 @@ from nbflow.ir.types import (
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.shapes.views import broadcast_to
+from nbflow.ops.shapes.views import broadcast_op, broadcast_to
 
 Domain = Literal["any", "number", "float", "bits", "bool"]
 """What an op computes on. "number" turns bools into integers; "bits" refuses floats."""
@@ -94,6 +94,9 @@ def broadcast_together(op: str, operands: Sequence[Tensor]) -> list[Tensor]:
     shape = broadcast_shape([x.shape for x in operands])
     if shape is None:
         raise _mismatch(op, operands)
+    for a, b in itertools.permutations(operands, 2):
+        if a.ndim > b.ndim > 0:
+            _notice_misalignment(op, a, b)
     stretched = []
     for x in operands:
         # Each keeps its own symbols, so that a misfit found later is reported by `op` itself.
@@ -101,6 +104,28 @@ def broadcast_together(op: str, operands: Sequence[Tensor]) -> list[Tensor]:
         own = [whole if dim == 1 else dim for dim, whole in zip(padded, shape, strict=True)]
         stretched.append(broadcast_to(x, own))
     return stretched
+
+
+def _notice_misalignment(op: str, long: Tensor, short: Tensor) -> None:
+    """Warn if two operands start with the batch, which broadcasting from the right pulls apart."""
+    batch, met = short.shape[0], long.shape[-short.ndim]
+    unnamed = dims.show([batch, long.shape[0]]) == "(None, None)"
+    if not (batch == long.shape[0] or unnamed) or batch in (1, met):
+        return
+    if met != 1 and isinstance(batch, dims.Size) and not unnamed:
+        rule = f"{op} lines up the last axes, so it needs {batch} to equal {met}"
+        warn(explain(rule, [long, short], "To line up the first axes, add one: x[..., None]."))
+    compares = long.shape[1:] == (1,) and op in ("subtract", "equal", "not_equal")
+    if compares and {_maker(long), _maker(short)} == {Kind.CONTRACTION, Kind.INPUT}:
+        rule = f"{op} compares all pairs of rows unless the shapes are equal"
+        warn(explain(rule, [long, short], "Drop the last axis with x[:, 0]."))
+
+
+def _maker(x: Value) -> Kind:
+    """The kind of op that gave `x` its shape. A view shows that the user chose that shape."""
+    while x.node.op.kind is Kind.ELEMENTWISE:
+        x = min(x.node.inputs, key=lambda operand: operand.node.op is broadcast_op)
+    return x.node.op.kind
 
 
 def broadcast_shape(shapes: Sequence[dims.Shape]) -> dims.Shape | None:

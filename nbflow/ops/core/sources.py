@@ -234,6 +234,8 @@ def _frozen(value: Any, dtype: Any) -> Array:
         name = getattr(value, "__name__", None) or getattr(value, "name", type(value).__name__)
         remedy = "Call it on its input, and pass the result: net(x) in the place of net."
         raise misfit(f"A tensor is needed here, but {name} is a module or a function", remedy)
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise misfit("A tensor cannot hold masked values", "Fill them first, with data.filled(0).")
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -269,7 +269,10 @@ def categorical_cross_entropy(
     )
     checks.notice_activations(op, probs)
     _notice_one_class(op, probs)
-    if probs.node.op is softmax_op and probs.node.attrs["axis"] == probs.ndim - 1:
+    axis = probs.node.attrs["axis"] if probs.node.op is softmax_op else None
+    if axis not in (None, probs.ndim - 1):
+        warn(f"{op} has its classes on the last axis, but is given a softmax over axis {axis}.")
+    if axis == probs.ndim - 1:
         terms = with_slope_of(log(clip(probs, eps, 1 - eps)), log_softmax(probs.node.inputs[0]))
     else:
         terms = log(clip(checks.probabilities(probs, user=op, what="probability"), eps, 1 - eps))
