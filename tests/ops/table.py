@@ -231,13 +231,12 @@ row("top_k of a long row", lambda x: nf.top_k(x, 9)[1], ints(("n", 70), 0, 30))
 IDS = ints(("n",), 0, 3)
 for segments in (nf.segment_sum, nf.segment_mean):
     row(segments.__name__, lambda x, ids, f=segments: f(x, ids, 3), M, IDS)
-row("segment_softmax", lambda x, ids: nf.segment_softmax(x, ids, 3), M, IDS, onnx=False)
+row("segment_softmax", lambda x, ids: nf.segment_softmax(x, ids, 3), M, IDS)
 row(
     "segment_max",
     lambda x, ids: nf.maximum(nf.segment_max(x, ids, x.shape[0] + 3), -9),
     M,
     IDS,
-    onnx=False,
 )
 
 

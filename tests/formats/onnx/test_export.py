@@ -86,3 +86,11 @@ def test_weights_past_the_limit_are_refused(tmp_path, monkeypatch):
 def test_other_outputs_than_a_dict_of_tensors_are_explained(outputs, tmp_path):
     with pytest.raises(nf.GraphError, match="for example"):
         nf.export_onnx(tmp_path / "m.onnx", outputs)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_a_cast_saturates_in_the_file_too(runtime, tmp_path, dtype):
+    data, x = np.float32([-1e30, -1.5, 2.9, 300, 1e30, np.nan, np.inf]), nf.placeholder((7,))
+    nf.export_onnx(tmp_path / "m.onnx", {"y": nf.cast(x, dtype)})
+    (got,) = runtime(tmp_path / "m.onnx", data)
+    np.testing.assert_array_equal(got, nf.run(nf.cast(x, dtype), {x: data}), strict=True)

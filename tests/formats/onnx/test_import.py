@@ -1,7 +1,9 @@
 """Files as users bring them, shape arithmetic, and what `import_onnx` refuses."""
 
+import copy
 import gzip
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -93,10 +95,105 @@ def test_all_unsupported_ops_are_listed_in_one_error():
         nf.import_onnx(model)
 
 
-def test_an_old_opset_is_told_how_to_upgrade():
-    model = parsed("g (float[2, 2] x) => (float[2, 2] y) { y = Softmax(x) }", opset=11)
-    with pytest.raises(nf.FormatError, match=r"(?s)Softmax as it was in opset 11.*convert_version"):
-        nf.import_onnx(model)
+def agrees_with_onnxruntime(model, data):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": data})
+    imported = nf.import_onnx(model)
+    got = nf.Session("reference").run(imported.outputs["y"], {imported.inputs["x"]: data})
+    np.testing.assert_allclose(got, expected, atol=1e-5, strict=True)
+    return imported
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (11, "y = Softmax(x)"),
+        (11, "s = ReduceSum <axes = [1], keepdims = 0> (x)  y = Unsqueeze <axes = [0]> (s)"),
+        (9, "c = Clip <min = -0.5, max = 0.5> (x)  y = Pad <pads = [0, 1, 0, 0, 0, 2]> (c)"),
+        (9, "y = Slice <starts = [1], ends = [4], axes = [1]> (x)"),
+        (7, 'y = Upsample <mode = "nearest", scales = [1.0, 2.0, 3.0]> (x)'),
+        (7, 'y = Upsample <mode = "linear", scales = [1.0, 2.0, 3.0]> (x)'),
+        (10, 's = Constant <value = float[3] {1, 2, 1.5}> ()  y = Resize <mode = "linear"> (x, s)'),
+        (10, "s = Constant <value = float[3] {1, 0.6, 1.7}> ()  y = Resize (x, s)"),
+    ],
+)
+def test_an_old_opset_is_upgraded(opset, body):
+    model = parsed(f"g (float[3, 6, 4] x) => (float[?, ?, ?] y) {{ {body} }}", opset)
+    model.producer_name = "pytorch"
+    assert agrees_with_onnxruntime(model, DATA).variables == {}
+
+
+@pytest.mark.parametrize("dim", [10, "n"])
+@pytest.mark.parametrize("mode", ["asymmetric", "half_pixel", "align_corners"])
+@pytest.mark.parametrize("scale", [0.7, 0.9, 1.1, 1.3, 1 / 3])
+def test_resize_rounds_as_onnxruntime_does(dim, mode, scale):
+    model = parsed(f"""g (float[1, 1, {dim}] x) => (float[1, 1, ?] y) {{
+        s = Constant <value = float[3] {{1, 1, {scale}}}> ()
+        y = Resize <nearest_mode = "floor", coordinate_transformation_mode = "{mode}">
+            (x, , s) }}""")
+    for size in [10] if dim == 10 else [10, 30, 100]:
+        agrees_with_onnxruntime(model, np.arange(size, dtype="float32")[None, None])
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize("padding", ["VALID", "SAME_UPPER", "NOTSET"])
+def test_pooling_with_ceil_mode_has_the_windows_of_onnxruntime(op, padding):
+    model = parsed(f"""g (float[3, 6, 4] x) => (float[3, 6, ?] y) {{
+        y = {op} <kernel_shape = [3], strides = [2], ceil_mode = 1, auto_pad = "{padding}">
+            (x) }}""")
+    agrees_with_onnxruntime(model, DATA)
+
+
+def test_pytorchs_squeeze_of_a_dynamic_dim_needs_it_to_be_one():
+    model = parsed("""g (float[3, k, 4] x) => (float[3, 4] y) <int64[1] one = {1}> {
+        shape = Shape(x)  size = Gather(shape, one)  single = Equal(size, one)
+        y = If(single) <then_branch = t () => (float[3, 4] a) { a = Squeeze(x, one) },
+                        else_branch = e () => (float[3, k, 4] b) { b = Identity(x) }> }""")
+    np.testing.assert_array_equal(output(model, DATA[:, :1]), DATA[:, 0])
+    with pytest.raises(nf.ShapeError):
+        output(model)
+
+
+def layered():
+    model = parsed("""g (float[batch, time, 4] x) => (float[batch, time, 2] y) {
+        ["/body/body.0/MatMul"] h = MatMul(x, "onnx::MatMul_7")  ["/body/Tanh"] y = Tanh(h) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(DATA[0, :2].T, "onnx::MatMul_7"))
+    return model
+
+
+def test_an_imported_model_is_called_trained_and_copied_like_any_module():
+    proto = layered()
+    model, x = nf.import_onnx(proto), nf.placeholder(("rows", 6, 4))
+    assert proto == layered()
+    y = model(x=2 * x)["y"]
+    np.testing.assert_allclose(nf.run(y, {x: DATA}), output(proto, 2 * DATA), atol=1e-6)
+    assert nf.inspect(y).outputs["body"] is y
+    trainer = nf.Trainer(nf.mean(y), nf.optim.SGD(0.1), quiet=True)
+    assert list(trainer.variables()) == list(model.variables()) == ["body.0.weight"]
+    trainer.fit({x: DATA})
+    trained = nf.run(model.outputs["y"], {model.inputs["x"]: DATA})
+    assert trained.mean() < output(proto).mean()
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert twin.freeze().variables["onnx::MatMul_7"].frozen
+        np.testing.assert_allclose(nf.run(twin(DATA)["y"]), trained, atol=1e-6)
+    assert model.variables["onnx::MatMul_7"].trainable
+
+
+def test_a_checkpoint_under_the_files_names_loads_into_the_module(tmp_path):
+    old, new = nf.import_onnx(layered()), nf.import_onnx(layered())
+    nf.default_session().assign(old.variables["onnx::MatMul_7"], np.ones((4, 2)))
+    nf.save(tmp_path / "weights", old.variables)
+    new(DATA)
+    nf.load(tmp_path / "weights", new)
+    assert nf.run(new.variables()["body.0.weight"]).min() == 1
+
+
+def test_a_call_with_other_inputs_than_the_file_declares_is_refused():
+    model = nf.import_onnx(dense())
+    with pytest.raises(nf.GraphError, match="has the inputs x, but got pixels"):
+        model(pixels=DATA)
+    with pytest.raises(nf.ShapeError, match="shape that the file declares"):
+        model(DATA[:, :5])
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from nbflow import ops
 from nbflow.formats.onnx.exporting.natives import native, native_op
 from nbflow.formats.onnx.protocol import ELEMENT_TYPES
 from nbflow.ir.graph import Rule
-from nbflow.ir.types import BOOL, FLOAT32, Type
+from nbflow.ir.types import BOOL, FLOAT32, DType, Type
 from nbflow.ops.core.promotion import broadcast_shape
 from nbflow.ops.core.tensor import Tensor
 from nbflow.transforms import scan
@@ -25,6 +27,17 @@ def _applied(op_type: str, y: Tensor, *xs: Tensor, **attributes: Any) -> Tensor:
             if broadcast_shape([operand.shape for operand in bare]) == y.shape:
                 operands = bare
     return native(op_type, y.type, *operands, **attributes)
+
+
+def _cast(y: Tensor, x: Tensor, *, dtype: DType) -> Tensor:
+    """Cast. ONNX leaves a float beyond an integer type's range undefined, and nbflow saturates."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return native("Cast", y.type, x, to=ELEMENT_TYPES[dtype])
+    ends = np.iinfo(dtype)
+    above = x >= float(ends.max + 1)
+    inside = ops.where(above | ops.isnan(x), 0, ops.maximum(x, float(ends.min)))
+    truncated = native("Cast", y.type, inside, to=ELEMENT_TYPES[dtype])
+    return ops.where(above, ops.constant(ends.max, dtype), truncated)
 
 
 def _remainder(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -133,7 +146,7 @@ RULES: dict[str, Rule] = {
     "bitwise_and": _bitwise("And"),
     "bitwise_or": _bitwise("Or"),
     "bitwise_xor": _bitwise("Xor"),
-    "cast": lambda y, x, dtype: native("Cast", y.type, x, to=ELEMENT_TYPES[dtype]),
+    "cast": _cast,
     "clip": lambda y, x, low, high: ops.minimum(ops.maximum(x, low), high),
     "cosh": _single_or("Cosh", lambda x: (ops.exp(x) + ops.exp(-x)) / 2),
     "elu": lambda y, x, alpha: ops.where(x > 0, x, alpha * ops.expm1(x)),

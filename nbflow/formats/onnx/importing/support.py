@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx
-from onnx import defs, helper
+from onnx import defs, helper, shape_inference, version_converter
 
 from nbflow.formats.onnx.importing.converters import CONVERTERS
-from nbflow.formats.onnx.protocol import ELEMENT_TYPES, UnsupportedError
+from nbflow.formats.onnx.importing.converters.resampling import OLD_ROUNDING
+from nbflow.formats.onnx.protocol import ELEMENT_TYPES, TRAINABLE, UnsupportedError
 from nbflow.ir.graph import Value
 
 OLDEST_OPSET = 13
@@ -29,6 +30,16 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 def functions_of(model: onnx.ModelProto) -> Functions:
     """The functions that a model defines itself, by the key that `called_by` gives."""
     return {(f.domain, f.name, f.overload): f for f in model.functions}
+
+
+def graphs_in(*owners: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
+    """The graphs among `owners`, and the bodies inside them."""
+    for owner in owners:
+        if isinstance(owner, onnx.GraphProto):
+            yield owner
+        yield from graphs_in(
+            *(a.g for node in owner.node for a in node.attribute if a.HasField("g"))
+        )
 
 
 def called_by(node: onnx.NodeProto) -> tuple[str, str, str]:
@@ -72,6 +83,32 @@ def definition(
     return function
 
 
+def upgraded(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+    """The model in an opset that the converters read. The onnx library rewrites an older one."""
+    opsets = opsets_of(model)
+    version = opsets.get("", OLDEST_OPSET)
+    if version >= OLDEST_OPSET:
+        return model
+    if not any(_unsupported(model.graph.node, opsets, functions_of(model), set())):
+        return model
+    try:
+        new = version_converter.convert_version(model, OLDEST_OPSET)
+    except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
+        raise UnsupportedError(
+            f"{name} has opset {version}, and the onnx library cannot upgrade it to "
+            f"{OLDEST_OPSET}:\n  {error}\nExport the model again, with a newer opset."
+        ) from None
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for tensor in new.graph.initializer:
+        if tensor.name not in weights:  # it was an attribute
+            tensor.metadata_props.add(key=TRAINABLE, value="constant")
+    for node in (n for graph in graphs_in(new.graph) for n in graph.node if version < 11):
+        for attribute in node.attribute:
+            if attribute.name == "nearest_mode":
+                attribute.s = OLD_ROUNDING.encode()
+    return new
+
+
 def require_support(model: onnx.ModelProto, name: str) -> None:
     """Raise one error that lists every op of the model that cannot be imported."""
     opsets, functions = opsets_of(model), functions_of(model)
@@ -83,12 +120,7 @@ def require_support(model: onnx.ModelProto, name: str) -> None:
     missing = Counter(_unsupported(model.graph.node, opsets, functions, set()))
     if missing:
         rows = [f"  {op}: {n} node{'s' * (n > 1)}" for op, n in sorted(missing.items())]
-        remedy = (
-            f"nbflow reads opset {OLDEST_OPSET} and later. Export the model again, or upgrade it "
-            f"with onnx.version_converter.convert_version(model, {OLDEST_OPSET})."
-            if 0 < version < OLDEST_OPSET
-            else "Export the model without them, or cut it short with onnx.utils.extract_model."
-        )
+        remedy = "Export the model without them, or cut it short with onnx.utils.extract_model."
         raise UnsupportedError("\n".join([f"These ops of {name} are unsupported:", *rows, remedy]))
 
 

@@ -64,8 +64,8 @@ class Walk:
     opsets: support.Opsets
     functions: support.Functions
     scopes: Scopes
-    stored: dict[int, tuple[onnx.GraphProto, dict[str, Tensor]]]
-    """The initializers of each graph, by its id. A body that is traced twice has one set."""
+    stored: dict[str, dict[str, Tensor]]
+    """The initializers of each graph, by its unique name. All walks of a graph share one set."""
     arguments: Mapping[str, AttributeProto] | None = None
     """Inside a function, the attributes of the call."""
 
@@ -81,15 +81,15 @@ class Walk:
 
     def initializers(self, graph: onnx.GraphProto) -> dict[str, Tensor]:
         """The stored tensors of `graph`, by name."""
-        if id(graph) not in self.stored:
+        if graph.name not in self.stored:
             if graph.sparse_initializer:
                 raise UnsupportedError("sparse initializers are unsupported")
             weights, tensors = Weights(graph, self.producer), dict[str, Tensor]()
             for tensor in graph.initializer:
                 with importing(f"the initializer {tensor.name!r}", self.name):
                     tensors |= weights.tensors(tensor)
-            self.stored[id(graph)] = graph, tensors
-        return self.stored[id(graph)][1]
+            self.stored[graph.name] = tensors
+        return self.stored[graph.name]
 
     def _node(self, node: onnx.NodeProto, values: Values) -> None:
         if self.arguments is not None:
@@ -104,6 +104,8 @@ class Walk:
             for name in filter(None, node.output):
                 if values[name].node.serial > first:
                     values[name].label = self.scopes.label(name)
+            if node.output and node.output[0]:
+                self.scopes.note_result(node, values[node.output[0]])
 
     def _apply(self, node: onnx.NodeProto, values: Values) -> None:
         inputs = [_find(values, name) if name else None for name in node.input]

@@ -35,6 +35,9 @@ def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> Any:
     decided = known(condition)
     if decided is not None:
         return then_branch() if decided.item() else else_branch()
+    if _only_op(then_branch) == "Squeeze" and _only_op(else_branch) == "Identity":
+        # PyTorch's x.squeeze(axis) of a dynamic size. A rank cannot vary, so the size has to be 1.
+        return then_branch()
     first: list[Tensor] = []
 
     def traced(branch: Body) -> list[Tensor]:
@@ -46,6 +49,12 @@ def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> Any:
     return cond(
         ops.reshape(condition, ()), lambda: traced(then_branch), lambda: traced(else_branch)
     )
+
+
+def _only_op(branch: Any) -> str | None:
+    """The one op of a body, constants aside. A body is a `partial` that starts with its graph."""
+    found = [node.op_type for node in branch.args[0].node if node.op_type != "Constant"]
+    return found[0] if len(found) == 1 else None
 
 
 def _split_results(results: list[Tensor], old: Sequence[Tensor]) -> tuple[Any, Any]:

@@ -48,6 +48,9 @@ def _scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, reduction: s
         rows = rows * size + ids
     table = ops.reshape(x, (dims.count(leading), dims.count(rest)))
     flat = ops.reshape(updates, (rows.size, dims.count(rest)))
+    if reduction == "max":
+        largest = ops.segment_max(flat, ops.reshape(rows, rows.size), table.shape[0])
+        return ops.reshape(ops.cast(ops.maximum(table, largest), x.dtype), x.shape)
     add = chosen("reduction", reduction, {"none": False, "add": True})
     return ops.reshape(scatter_op(table, ops.reshape(rows, rows.size), flat, add=add), x.shape)
 

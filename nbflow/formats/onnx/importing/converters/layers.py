@@ -66,7 +66,8 @@ def _layer_norm(
 
 def _statistic(x: Tensor) -> Tensor:
     """A running statistic, kept from training: an exporter may merge it with an equal scale."""
-    return ops.constant(x.initial, x.dtype) if isinstance(x, Variable) and x.trainable else x
+    trained = isinstance(x, Variable) and x.node.attrs["trainable"]
+    return ops.constant(x.initial, x.dtype) if trained else x
 
 
 def _batch_norm(

@@ -14,7 +14,6 @@ from nbflow.ir.types import DType
 from nbflow.ops.core.axes import one_axis
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.shapes.slicing import slice_along
-from nbflow.transforms import scan
 
 
 def _reducing(reduce: Rule) -> Rule:
@@ -87,13 +86,7 @@ def _top_k(
     """TopK. Among equal elements the earlier comes first. The result is always sorted."""
     axis = one_axis("TopK", x, axis)
     key = ops.stop_gradient(x if largest else -x if x.dtype.kind == "f" else ~x)
-
-    def pick(free: Tensor, _: None) -> tuple[Tensor, Tensor]:
-        top = ops.max(ops.where(free, key, _limits(x.dtype)[0]), axis, keepdims=True)
-        at = ops.argmax(ops.cast(free & (ops.equal(key, top) | ops.isnan(key)), "int32"), axis)
-        return free & ops.not_equal(positions(x.shape, axis), ops.expand_dims(at, axis)), at
-
-    best = ops.moveaxis(scan(pick, ops.ones_like(x, bool), length=single(k, "k"))[1], 0, axis)
+    best = ops.top_k(key, single(k, "k"), axis)[1]
     return ops.take_along_axis(x, best, axis), best
 
 

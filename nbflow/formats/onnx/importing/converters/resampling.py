@@ -6,18 +6,20 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbflow import ops
 from nbflow.formats.onnx.importing.static import listed
 from nbflow.formats.onnx.protocol import UnsupportedError, chosen
 from nbflow.ir.dims import Dim
 from nbflow.ir.graph import Rule
-from nbflow.ir.types import FLOAT64, INT64
+from nbflow.ir.types import FLOAT32, FLOAT64, INT64
 from nbflow.ops.core.sources import iota_op
 from nbflow.ops.core.tensor import Tensor
 
 
 class _Axis(NamedTuple):
-    """The sizes of one resized axis, as float64 scalars."""
+    """The sizes of one resized axis, as float scalars."""
 
     old: Tensor
     new: Tensor
@@ -42,6 +44,9 @@ _COORDINATES: dict[str, Callable[[Tensor, _Axis], Tensor]] = {
     "pytorch_half_pixel": lambda i, axis: ops.where(axis.new > 1, _centres(i, axis), 0),
 }
 """Where in the input each element `i` of the output lies."""
+
+OLD_ROUNDING = "as before opset 11"
+"""ONNX did not say then. onnxruntime rounds up when it shrinks an axis, and otherwise down."""
 
 _ROUNDINGS: dict[str, Rule] = {
     "ceil": ops.ceil,
@@ -76,7 +81,11 @@ def _interpolate(
 
 
 def _scaled_size(size: Dim, scale: float) -> Dim:
-    exact = Fraction(scale)
+    """The product is rounded as in onnxruntime, so that 10 times a float32 0.7 is 7, and not 6."""
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    meant = Fraction(scale).limit_denominator(1000)
+    exact = meant if np.float32(meant) == np.float32(scale) else Fraction(scale)
     return size * exact.numerator // exact.denominator
 
 
@@ -108,15 +117,20 @@ def _resize(
     kernel = chosen("mode", mode, kernels)
     by_size = sizes is not None and sizes.size != 0
     wanted = listed(sizes if by_size else scales, "sizes" if by_size else "scales")  # type: ignore[arg-type]
+    # Which element is nearest depends on rounding, which exporters and runtimes do in float32.
+    real = FLOAT32 if kernel is None else FLOAT64
     for axis, target in zip([a % x.ndim for a in axes] or range(x.ndim), wanted, strict=True):
         size = target if by_size else _scaled_size(x.shape[axis], target)
         if target == (x.shape[axis] if by_size else 1):
             continue
-        old, new = ops.constant(x.shape[axis], FLOAT64), ops.constant(size, FLOAT64)
-        scale = new / old if by_size else ops.constant(target, FLOAT64)
-        at = locate(ops.cast(iota_op(size=size), FLOAT64), _Axis(old, new, scale))
+        old, new = ops.constant(x.shape[axis], real), ops.constant(size, real)
+        scale = new / old if by_size else ops.constant(target, real)
+        at = locate(ops.cast(iota_op(size=size), real), _Axis(old, new, scale))
         if kernel is None:
-            x = _read(x, chosen("rounding", nearest_mode, _ROUNDINGS)(at), axis)
+            rounding = nearest_mode
+            if rounding == OLD_ROUNDING:
+                rounding = "ceil" if target < 1 else "floor"
+            x = _read(x, chosen("rounding", rounding, _ROUNDINGS)(at), axis)
         else:
             x = _interpolate(x, at, axis, kernel[0], kernel[1], bool(exclude_outside))
     return x

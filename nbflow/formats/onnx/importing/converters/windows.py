@@ -127,7 +127,7 @@ def _pooling(pool: Rule) -> Rule:
         storage_order: int = 0,
     ) -> Any:
         declared = _slides(x, kernel_shape, auto_pad, pads, strides, dilations)
-        along = _rounded_up(declared) if ceil_mode and auto_pad == "NOTSET" else declared
+        along = _rounded_up(declared) if ceil_mode and not _AUTOMATIC[auto_pad] else declared
         counted = declared if count_include_pad else None
         return pool(x, along, counted=counted, p=p, column_major=storage_order)
 
