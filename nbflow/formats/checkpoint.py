@@ -155,7 +155,7 @@ def load(
     with session.lock:
         snapshot = _snapshot(target)
         variables = snapshot.variables
-        names = _names(contents, snapshot, rename, whole=strict and isinstance(target, Module))
+        names = _names(contents, snapshot, rename, isinstance(target, Mapping), strict)
         arrays, displaced = _renamed(contents.arrays, names)
         left_out, _ = _renamed(contents.layout.get("left_out", {}), names)
         misfits = _misfits(variables, arrays)
@@ -263,7 +263,11 @@ def _fingerprint(value: Array) -> int:
 
 
 def _names(
-    contents: Contents, snapshot: Snapshot, rename: matching.Rename | None, whole: bool
+    contents: Contents,
+    snapshot: Snapshot,
+    rename: matching.Rename | None,
+    is_dict: bool,
+    strict: bool,
 ) -> matching.Names:
     state = (_OPTIMIZER, _TRAINER) if contents.notes else ()
     keys = [*contents.arrays, *contents.layout.get("left_out", ())]
@@ -272,7 +276,9 @@ def _names(
         return matching.asked_for(rename, stored)
     if snapshot.notes:
         return matching.for_trainer(contents, stored, _weights(snapshot), snapshot.graph)
-    return matching.for_module(contents, stored, snapshot.variables, whole) if state else {}
+    if is_dict and snapshot.variables.keys() <= contents.arrays.keys():
+        return {}
+    return matching.for_module(contents, stored, snapshot.variables, strict and not is_dict)
 
 
 def _renamed(entries: Mapping[str, _T], names: matching.Names) -> tuple[dict[str, _T], list[str]]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbflow.formats.checkpoint_file import Contents
 from nbflow.ir.errors import FormatError, GraphError
-from nbflow.ir.graph import Value
+from nbflow.ir.graph import Node, Value
 from nbflow.ir.traversal import ordered
 from nbflow.nn.keys import by_path
 from nbflow.nn.module import Module, live_modules, walk
@@ -58,17 +58,15 @@ def for_trainer(contents: Contents, stored: set[str], weights: Weights, graph: A
 
 
 def for_module(contents: Contents, stored: set[str], weights: Weights, whole: bool) -> Names:
-    """The paths of a module, or of a dict, that takes its weights from a trainer's file.
+    """The paths of a module, or of a dict, whose keys are not those of the file.
 
     With `whole`, the caller refuses a file that has more, so a doubt needs no error of its own.
     """
-    if "modules" not in contents.layout:
-        return {} if weights.keys() <= stored else _by_labels(stored, weights)
     if weights.keys() == stored:
         return {}
     known = [
         names
-        for names in contents.layout["modules"]
+        for names in contents.layout.get("modules", ())
         if set(names.values()) == weights.keys()
         if all(_fits(contents, key, weights[path]) for key, path in names.items())
     ]
@@ -78,7 +76,10 @@ def for_module(contents: Contents, stored: set[str], weights: Weights, whole: bo
             "Say which is meant with one of these:\n"
             + "".join(f"  rename={names}\n" for names in known[:4])
         )
-    return known[0] if len(known) == 1 else {}
+    if known or weights.keys() <= stored:
+        return known[0] if len(known) == 1 else {}
+    numbered = any("#" in key for key in stored)  # then the names would be a guess
+    return {} if numbered or not (whole or contents.notes) else _by_labels(stored, weights)
 
 
 def asked_for(rename: Rename, stored: Collection[str]) -> Names:
@@ -118,20 +119,21 @@ def _fits(contents: Contents, key: str, variable: Variable) -> bool:
 
 
 def _by_labels(stored: set[str], weights: Weights) -> Names:
-    """A file without a layout is keyed by the variables' own names, which any call can change."""
+    """Match by the variables' own names: an ONNX file's, or the keys of a file with no layout."""
     labelled, keys = by_path(weights.values()), {v: key for key, v in weights.items()}
     return {label: keys[v] for label, v in labelled.items()} if labelled.keys() == stored else {}
 
 
 def _depths(weights: Weights, graph: Iterable[Value]) -> dict[str, int]:
     """For each key, in the order of first use, the longest chain of nodes up to a use of it."""
-    keys = {variable: key for key, variable in weights.items()}
-    chain, depths = dict[object, int](), dict[str, int]()
+    keys = {variable.node: key for key, variable in weights.items()}
+    chain, depths = dict[Node, int](), dict[str, int]()
     for node in ordered(graph):
         chain[node] = 1 + max((chain[x.node] for x in node.inputs), default=0)
-        for x in node.inputs:
-            if isinstance(x, Variable) and x in keys:
-                depths[keys[x]] = max(depths.get(keys[x], 0), chain[node])
+        for key in (keys[x.node] for x in node.inputs if x.node in keys):
+            depths[key] = max(depths.get(key, 0), chain[node])
+            if len(node.inputs) == 1:  # such as a transpose, whose own use is what counts
+                keys[node] = key
     return depths
 
 

@@ -16,7 +16,6 @@ from nbflow.ir.habits import misfit, refusing, with_advice
 from nbflow.ir.messages import lines_of, warn
 from nbflow.ir.traversal import OlderThan, ordered
 from nbflow.nn import copying
-from nbflow.nn.keys import by_path as by_path
 from nbflow.nn.summary import describe, members
 from nbflow.ops.core.tensor import Variable
 from nbflow.support import trees
