@@ -36,7 +36,10 @@ class _Handler:
         shown = _shortened(entries, error) if self.short else entries
         in_a_cell = any(_module(entry) == "__main__" for entry in shown)
         shell.showtraceback(
-            (kind, error, _linked(shown) or whole), tb_offset=0, running_compiled_code=in_a_cell
+            (kind, error, _linked(shown) or whole),
+            tb_offset=0,
+            exception_only=bool(entries and not shown),
+            running_compiled_code=in_a_cell,
         )
         sys.last_traceback = whole  # for %tb and %debug
 
@@ -65,7 +68,7 @@ def _shortened(entries: list[TracebackType], error: BaseException) -> list[Trace
     stop = next((at for at in range(max(users, default=start), len(ours)) if ours[at]), len(ours))
     before = [entries[at] for at in range(start, stop) if not ours[at]]
     if isinstance(error, NbflowError | KeyboardInterrupt):
-        return before or entries[:1]
+        return before if start else before or entries[:1]  # the magic's flags have no frame
     return before + entries[stop:]
 
 

@@ -7,10 +7,10 @@ module that defines one can move. Those of version 0.1 keep the spelling that th
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Mapping
 from functools import partial
 from types import FunctionType
@@ -21,7 +21,8 @@ from dask.hashing import hash_buffer_hex
 
 from nbflow.ir.graph import Op
 
-_PACKAGES = ("nbflow.ops", "nbflow.nn", "nbflow.optim", "nbflow.datasets", "nbflow")
+_PACKAGES = ("ops", "nn", "optim", "datasets", "")
+"""Where version 0.1 had public names; the last is `nf` itself."""
 _FIRST_SPELLINGS = {
     "datasets.images": "digits fashion_mnist mnist",
     "datasets.splits": "Dataset train_test_split",
@@ -93,12 +94,12 @@ def _public_module(thing: Any) -> str | None:
     """The module under which a public function or class of nbflow is hashed."""
     if str(getattr(thing, "__module__", "")).partition(".")[0] != "nbflow":
         return None
-    name, root = getattr(thing, "__qualname__", ""), importlib.import_module("nbflow")
-    others = (f"nbflow.{key}" for key in dir(root) if inspect.ismodule(vars(root).get(key)))
-    for package in (*_PACKAGES, *others):
-        if getattr(importlib.import_module(package), name, None) is thing:
+    name, root = getattr(thing, "__qualname__", ""), sys.modules["nbflow"]
+    for key in dict.fromkeys([*_PACKAGES, *dir(root)]):
+        package = vars(root).get(key) if key else root
+        if inspect.ismodule(package) and getattr(package, name, None) is thing:
             first = (path for path, names in _FIRST_SPELLINGS.items() if name in names.split())
-            return next((f"nbflow.{path}" for path in first if package in _PACKAGES), package)
+            return f"nbflow.{next(first, key) if key in _PACKAGES else key}".rstrip(".")
     return None
 
 

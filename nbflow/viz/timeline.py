@@ -11,16 +11,18 @@ from nbflow.runtime.profile import Event, Profile, Row
 from nbflow.support.units import show_bytes, show_seconds
 from nbflow.viz import markup, palette
 
-_WIDTH, _LEFT, _RIGHT, _TOP = 860, 84, 16, 30
+_WIDTH, _LEFT, _RIGHT, _TOP = 860, 84, 16, 48
 _BAR, _MEMORY, _LANE = 24, 14, 52
 _LETTER = 6.0
 _LISTED = 6
+_IN_USE = "memory in use"
+_CODE = "text-align:left;font-family:monospace;overflow-wrap:anywhere"
 _COLOURS = {
     "forward": (palette.BLUE_FILL, palette.BLUE),
     "gradient": (palette.ORANGE_FILL, palette.ORANGE),
     "update": (palette.GREEN_FILL, palette.GREEN),
     "transfer": (palette.PURPLE_FILL, palette.PURPLE),
-    "memory in use": (palette.GRID, palette.GRID),
+    _IN_USE: (palette.GRID, palette.GRID),
 }
 
 
@@ -40,7 +42,7 @@ def timeline_svg(profile: Profile) -> str:
         events = [event for event in profile.events if event.device == device]
         parts += _lane(device, events, scale, _TOP + _LANE * number)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 20}" '
         f'viewBox="0 0 {_WIDTH} {bottom + 20}" font-family="{palette.FONT}" font-size="11">'
         f"{''.join(parts)}</svg>"
     )
@@ -51,12 +53,14 @@ def _kind(event: Event) -> str:
 
 
 def _legend(profile: Profile) -> Iterator[str]:
-    yield _text(4, 16, show_seconds(profile.seconds), palette.INK, 'font-weight="bold"')
-    x, present = float(_LEFT), {"memory in use", *map(_kind, profile.events)}
-    for kind in (kind for kind in _COLOURS if kind in present):
-        yield _box(x, 7, 11, 11, kind)
-        yield _text(x + 16, 16, kind, palette.MUTED)
-        x += 32 + _LETTER * len(kind)
+    """Two short rows at the left, which stay in sight where a narrow cell scrolls the rest."""
+    yield _text(4, 34, show_seconds(profile.seconds), palette.INK, 'font-weight="bold"')
+    present = set(map(_kind, profile.events))
+    for x, y, kinds in (4.0, 7, [k for k in _COLOURS if k in present]), (_LEFT, 25, [_IN_USE]):
+        for kind in kinds:
+            yield _box(x, y, 11, 11, kind)
+            yield _text(x + 16, y + 9, kind, palette.MUTED)
+            x += 28 + _LETTER * len(kind)
 
 
 def _axis(seconds: float, scale: float, bottom: int) -> Iterator[str]:
@@ -99,7 +103,7 @@ def _table(rows: Sequence[Row]) -> str:
     total = sum(row.seconds for row in rows)
     body = "".join(
         f"<tr><td>{show_seconds(row.seconds)}</td><td>{row.seconds / total:.0%}</td>"
-        f'<td>{show_bytes(row.nbytes)}</td><td style="text-align:left;font-family:monospace">'
+        f'<td>{show_bytes(row.nbytes)}</td><td style="{_CODE}">'
         f"{_escaped(row.name)}</td></tr>"
         for row in rows[:_LISTED]
     )

@@ -86,12 +86,11 @@ def _curve_lines(runs: Mapping[str, History], name: str) -> Iterator[Line]:
         alone, values = len(runs) == 1, np.array(history.steps.get(name, ()), float)
         label = "training" if alone else label
         averaged = 1 < len(history.epoch_ends) < len(values)
-        if len(values) or not history.epoch_ends:
+        from_a_log = bool(history.epoch_ends) and not len(values)  # it has only epochs
+        if not from_a_log:
             steps = np.arange(1, len(values) + 1)
             yield line(steps, values, colour, "" if averaged else label, faint=averaged)
-        else:  # a log has only epochs, and so has a metric such as F1
-            yield line(history.epoch_ends, history[name], colour, label)
-        if averaged:
+        if averaged or from_a_log:
             middles = np.add([1, *history.epoch_ends[:-1]], history.epoch_ends) / 2
             yield line(middles, history[name], colour, label)
         if f"val_{name}" in history:

@@ -62,7 +62,7 @@ def _has_pixels(artist: Any) -> bool:
 
 def _png(figure: Figure) -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format="png")
+    figure.savefig(file, format="png", bbox_inches=None if figure.get_layout_engine() else "tight")
     return file.getvalue()
 
 

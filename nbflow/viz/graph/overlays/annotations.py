@@ -47,6 +47,7 @@ class Numbers:
         if probe.unfed:
             names = ", ".join(map(name_of, probe.unfed[:5]))
             diagram.notes.append(f"Not fed, so some values are missing: {names}.")
+            diagram.totals.append("Values need feeds (--feed {x: data} in a cell) or examples.")
 
     def _compute(self, values: list[Value]) -> None:
         probe = self._probe
