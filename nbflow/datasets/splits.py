@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbflow.ir.errors import FeedError
+from nbflow.ir.habits import with_advice
 from nbflow.ir.messages import warn
 
 
@@ -37,6 +39,11 @@ class LabelledDataset(Dataset):
         return self
 
 
+_ORDER = "The result is train_x, train_y, test_x, test_y, which is not scikit-learn's order."
+_ADVICE = {"test_size": "Write test=.", "random_state": "Write seed=.", "": _ORDER}
+
+
+@partial(with_advice, advice=_ADVICE)
 def train_test_split(x: Any, y: Any, test: float = 0.2, seed: int = 0) -> Dataset:
     """A random split of the rows. `test` is a share, or as an int, a count. Frames stay frames.
 

@@ -121,9 +121,15 @@ class inheriting:  # noqa: N801 (used like a function)
 def user_frame() -> FrameType:
     """The innermost frame that is not nbflow's own, nor of NumPy or `contextlib` on its behalf."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame.f_back and _file_of(frame).startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return frame
+
+
+def _file_of(frame: FrameType) -> str:
+    """Generated code, such as a dataclass's `__init__`, counts as its module's."""
+    path = frame.f_code.co_filename
+    return frame.f_globals.get("__file__") or path if path == "<string>" else path
 
 
 def _file_label(frame: FrameType) -> str:

@@ -41,6 +41,8 @@ REFUSED = [
     (lambda: nf.max(p(), p()), "nf.maximum"),
     (lambda: len(p()), r"x.shape\[0\]"),
     (lambda: setattr(nf.variable(1.0), "requires_grad", False), "freeze"),
+    (lambda: nf.datasets.train_test_split([1], [1], test_size=0.5), "scikit-learn's order"),
+    (lambda: nf.Trainer(nn.Dense(2, 2), nf.optim.SGD(0.1)), "Call the model"),
     (lambda: nf.Variable([1.0]), "nf.variable"),
     (lambda: nf.placeholder("float32", (None, 3)), "shape first"),
     (lambda: nf.placeholder(np.ones((5, 3))), "example="),

@@ -91,3 +91,8 @@ def test_an_example_gives_the_shape_and_the_type_but_is_no_feed():
 def test_an_example_has_to_fit(shape):
     with pytest.raises(nf.ShapeError, match=r"example has the shape \(5, 3\)"):
         nf.placeholder(shape, example=np.ones((5, 3)))
+
+
+def test_a_series_on_the_left_of_a_tensor():
+    series = pytest.importorskip("pandas").Series([1.0, 2.0])
+    assert nf.run(series * nf.constant([3.0, 4.0])).tolist() == [3, 8]

@@ -60,6 +60,7 @@ class Tensor(Value):
     """
 
     __slots__ = ()
+    __pandas_priority__ = 5000  # above a frame's, so that `series * tensor` calls our operator
 
     def __init__(self, node: Node, position: int = 0, type_: Any = None, **foreign: Any) -> None:
         if type_ is None:
