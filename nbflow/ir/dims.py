@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from nbflow.ir.errors import ShapeError
+from nbflow.ir.errors import DTypeError, ShapeError
 
 
 class _Call(NamedTuple):
@@ -48,14 +49,22 @@ class Size:
                 return name
         return None
 
+    @property
+    def is_polynomial(self) -> bool:
+        """Whether it has no division, `min` or `max`."""
+        return all(isinstance(factor, str) for factors in self.terms for factor in factors)
+
+    def __call__(self, *axis: Any) -> NoReturn:
+        raise DTypeError("x.size is the number of elements. For one axis, write x.shape[0].")
+
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Size):
-            return NotImplemented
+            return self._needs_a_tensor(other) if isinstance(other, float) else NotImplemented
         return _collect([*self.terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Size):
-            return NotImplemented
+            return self._needs_a_tensor(other) if isinstance(other, float) else NotImplemented
         pairs = itertools.product(self.terms.items(), _terms(other).items())
         return _collect((a + b, m * n) for (a, m), (b, n) in pairs)
 
@@ -66,7 +75,7 @@ class Size:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Size) else NotImplemented
+        return self + -other if isinstance(other, int | float | Size) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -79,6 +88,17 @@ class Size:
 
     def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other
+
+    def _needs_a_tensor(self, other: Any) -> Any:
+        if not isinstance(other, numbers.Number | Size):
+            return NotImplemented
+        raise DTypeError(
+            f"The size {self} is known only when the graph is fed. To compare it, or for "
+            "arithmetic beyond whole numbers, make it a tensor: nf.constant(x.shape[0])."
+        )
+
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _needs_a_tensor
+    __lt__ = __le__ = __gt__ = __ge__ = _needs_a_tensor
 
     def __index__(self) -> int:
         raise ShapeError(

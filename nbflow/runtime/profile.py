@@ -135,14 +135,14 @@ def trace(step: Step, feeds: Feeds | None) -> Profile:
 
         return run
 
-    program, staged = step.prepare(feeds, timed)
+    program, staged, _ = step.prepare(feeds, timed)
     plan = program.plan
     calls = [task for task in walk(plan.tasks) if isinstance(task, HostCall)]
     try:
         # A first run pays for touching memory and loading code. It is left out, and commits
         # nothing; but Python code may have effects, and is not run twice.
         for commit in [True] if calls else [False, True]:  # noqa: B007
-            job = step.job(staged, feeds)
+            job = step.job(staged, None, feeds)
             setup.executor.submit(job, program.pieces)
             results = job.result()
     finally:

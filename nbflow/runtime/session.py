@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
 from nbflow.ir import origin
-from nbflow.ir.errors import DeviceError, GraphError
+from nbflow.ir.errors import DeviceError, FeedError, GraphError
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import warn
 from nbflow.ir.types import DTYPES, INT64, Array, nearest_dtype
@@ -97,8 +97,16 @@ class Session:
         *,
         updates: Mapping[Variable, Any] | None = None,
         training: bool = False,
+        feed_dict: Feeds | None = None,
     ) -> Any:
-        """The values of `fetches`. All `updates` then take effect together, or none does."""
+        """The values of `fetches`. All `updates` then take effect together, or none does.
+
+        `feed_dict` is TensorFlow's name for `feeds`.
+        """
+        if feed_dict is not None:
+            if feeds is not None:
+                raise FeedError("feed_dict is another name for feeds. Give only one of them.")
+            feeds = feed_dict
 
         def compiled() -> Step:
             return self.compile(fetches, updates=updates, training=training)
@@ -269,7 +277,11 @@ _default: Session | None = None
 
 
 def default_session() -> Session:
-    """The session that the magics, the panel and `Trainer` use unless they are given one."""
+    """The session that the magics, the panel and `Trainer` use unless they are given one.
+
+    >>> nf.default_session() is nf.default_session()
+    True
+    """
     global _default
     if _default is None or _default.closed:
         _default = Session()
@@ -289,6 +301,13 @@ def run(
     *,
     updates: Mapping[Variable, Any] | None = None,
     training: bool = False,
+    feed_dict: Feeds | None = None,
 ) -> Any:
-    """`Session.run` in the default session."""
-    return default_session().run(fetches, feeds, updates=updates, training=training)
+    """`Session.run` in the default session.
+
+    >>> x = nf.placeholder(("batch",))
+    >>> float(nf.run(nf.sum(x), {x: [1, 2, 3]}))
+    6.0
+    """
+    session = default_session()
+    return session.run(fetches, feeds, updates=updates, training=training, feed_dict=feed_dict)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbflow.backends.cuda.cards import Card, find_cards, with_priority_range
+from nbflow.backends.cuda.cards import Card, UnusableCardError, find_cards, with_priority_range
 from nbflow.backends.protocol import Backend
 from nbflow.backends.reference import ReferenceBackend
 from nbflow.ir.errors import DeviceError, GraphError
@@ -35,7 +35,15 @@ class Setup:
         self.requested, self.config, self.precision = requested, config, precision
         self.host, self.site = this_host(), read_site(site_files())
         wanted = self.site.backend if requested == "auto" else requested
-        specs = resolve(config, _cards(wanted, config), self.host, self.site)
+        try:
+            specs = resolve(config, _cards(wanted, config), self.host, self.site)
+            if specs[0].card and specs[0].card.problem:
+                raise UnusableCardError(specs[0].card.problem)
+        except UnusableCardError as error:
+            if wanted != "auto":
+                raise
+            warn(f"{error} Using the cpu back end.")
+            specs = resolve(config, [], self.host, self.site)
         if wanted == "gpu" and not specs[0].card:
             raise DeviceError('This configuration hides every GPU. Use it with backend="cpu".')
         self.backend = specs[0].name[:3] if wanted == "auto" else wanted
@@ -81,8 +89,8 @@ def _cards(backend: str, config: DeviceConfig) -> list[Card]:
         return []
     try:
         cards = find_cards()
-    except DeviceError:
-        if backend == "gpu":
+    except DeviceError as error:
+        if backend == "gpu" or isinstance(error, UnusableCardError):
             raise
         return []
     urgent = any(priority for entry in config.gpus for priority in entry.priority)
@@ -91,7 +99,10 @@ def _cards(backend: str, config: DeviceConfig) -> list[Card]:
 
 
 def _lacks_bfloat16(backend: str, specs: list[Spec]) -> str | None:
-    return None if backend == "gpu" else f"The {backend} back end"
+    if backend != "gpu":
+        return f"The {backend} back end"
+    old = (spec.card for spec in specs if spec.card and spec.card.capability < (8, 0))
+    return next((f"Card {card.number} ({card.name})" for card in old), None)
 
 
 def _open(backend: str, spec: Spec, precision: str) -> Backend:

@@ -17,10 +17,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from nbflow.compiler.sizes import Sizes
 from nbflow.ir import dims
 from nbflow.ir.graph import Value
-
-Sizes = Mapping[str, int]
 
 _REPEATS = 8
 _SHARE = 8
@@ -31,6 +30,8 @@ _MOST_COUNTED = 1024
 
 class SizeHistory:
     """What a step remembers of the sizes that it has been fed."""
+
+    counts_repeats = True
 
     def __init__(self) -> None:
         self.calls = 0
@@ -51,7 +52,7 @@ class SizeHistory:
         return {name: None for name in sizes if name in self._varied}
 
     def count(self, sizes: Sizes) -> None:
-        """Take note of a padded run."""
+        """Take note of a padded run, if it `counts_repeats`."""
         if len(self._repeats) >= _MOST_COUNTED:
             self._repeats, self.calls = Counter(), 0
         self._repeats[key := tuple(sizes.items())] += 1
@@ -66,6 +67,8 @@ class FitHistory(SizeHistory):
     With `short`, one batch of a pass may have fewer rows than the others, which have `rows` if that
     is known. `saved` is what `saved()` gave for the same fit, perhaps in another process.
     """
+
+    counts_repeats = False  # a step that is taken again after an interrupt would count twice
 
     def __init__(
         self,
@@ -99,9 +102,6 @@ class FitHistory(SizeHistory):
             if size == rows or (size < rows and self._short.setdefault(name, size) == size):
                 full[name] = rows
         return super().padding({**sizes, **full}) | full
-
-    def count(self, sizes: Sizes) -> None:
-        """A call that is repeated after an interrupt would count twice, so none is counted."""
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)

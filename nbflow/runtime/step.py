@@ -9,38 +9,38 @@ from operator import attrgetter
 from typing import Any
 
 from nbflow.compiler.plan import Plan
-from nbflow.compiler.step_graph import StepGraph, cut_out
+from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims, origin
-from nbflow.ir.errors import DTypeError, FeedError, GraphError, OutOfMemoryError, StaleGraphWarning
+from nbflow.ir.errors import DTypeError, FeedError, GraphError, StaleGraphWarning
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import explain, name_of, shape_error, warn
+from nbflow.ir.types import Array
 from nbflow.ops.core.promotion import cast
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.runtime.context import Context
 from nbflow.runtime.execution.executor import Job
 from nbflow.runtime.execution.program import Program, Run, Tracer
-from nbflow.runtime.feeds.conversion import as_feed, bind_sizes
+from nbflow.runtime.feeds.conversion import as_feed, bind_sizes, not_a_dict
+from nbflow.runtime.feeds.padding import Padding
 from nbflow.runtime.feeds.resident import IN_PLACE_BYTES, Resident
-from nbflow.runtime.memory.eviction import needs_of
+from nbflow.runtime.loading import load, load_route
 from nbflow.runtime.memory.migration import buffer_of, converted
-from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
 from nbflow.runtime.memory.variables import VariableBuffer
 from nbflow.runtime.memory.workspace import Staged
 from nbflow.runtime.size_history import SizeHistory
-from nbflow.runtime.subgraph import Subgraph
+from nbflow.runtime.subgraph import Shapes, Subgraph
 from nbflow.support import trees
 from nbflow.support.garbage import collector_paused
 
 Feeds = Mapping[Any, Any]
-Shapes = tuple[tuple[int, ...], ...]
 
 _MOST_SUBGRAPHS = 8
 _shape = attrgetter("shape")
 
 
 class Step:
-    """Call it with feeds. It compiles once for each set of fed shapes, and follows its session."""
+    """Call it with feeds. It compiles if no plan suits their shapes, and follows its session."""
 
     warns_if_stale = True
 
@@ -52,16 +52,16 @@ class Step:
         training: bool,
         clock: Variable,
     ) -> None:
-        leaves, structure = trees.flatten(fetches)
+        leaves, self._structure = trees.flatten(fetches)
         for leaf in leaves:
             if not isinstance(leaf, Tensor):
                 raise DTypeError(
                     f"Fetches are tensors, or lists, tuples and dicts of them, but one is {leaf!r}."
+                    + "\nCall it on its input, and fetch the result: net(x)." * callable(leaf)
                 )
         self.context, self.training, self.clock = context, training, clock
         self.fetches: tuple[Value, ...] = tuple(leaves)
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
-        self._nest = partial(trees.unflatten, structure)
         self._subgraphs: dict[Hashable, Subgraph] = {}
         self.sizes = SizeHistory()
         """It decides which shapes are padded. A fit puts its own here."""
@@ -71,11 +71,11 @@ class Step:
         job, context = None, self.context
         try:
             with context.lock.in_turn():
-                program, staged = self.prepare(feeds)
+                program, staged, padding = self.prepare(feeds)
                 if program.runs_here():
-                    return self._nest(program.run(Run(staged, context.faults)))
+                    return self._results(padding, program.run(Run(staged, context.faults)))
                 context.faults.settle()
-                job = self.job(staged, feeds, awaited=True)
+                job = self.job(staged, padding, feeds, awaited=True)
                 context.setup.executor.submit(job, program.pieces)
             return job.result()
         except KeyboardInterrupt:
@@ -85,12 +85,19 @@ class Step:
 
     def repeat(self, feeds: Feeds | None, times: int) -> None:
         """Run several times for the updates alone. It is faster than as many calls."""
-        with self.context.lock.in_turn():
-            program, staged = self.prepare(feeds)
-            if program.runs_here():
-                return program.repeat(Run(staged, self.context.faults), times)
-        for _ in range(times):
-            self(feeds)
+        while times:
+            with self.context.lock.in_turn():
+                program, staged, padding = self.prepare(feeds)
+                if program.runs_here():
+                    together = 1 if padding and self.sizes.counts_repeats else times
+                    self.sizes.calls, times = self.sizes.calls + together - 1, times - together
+                    program.repeat(Run(staged, self.context.faults), together)
+                    continue
+                self.context.faults.settle()
+                job = self.job(staged, padding, feeds, awaited=True)
+                self.context.setup.executor.submit(job, program.pieces)
+            job.result()
+            times -= 1
 
     def submit(self, feeds: Feeds | None = None) -> Future[Any]:
         """Start a run, and return the future of its fetches or its error. The feeds are copied.
@@ -101,25 +108,27 @@ class Step:
             executor = self.context.setup.executor
             self.context.faults.settle()
             try:
-                program, staged = self.prepare(feeds)
+                program, staged, padding = self.prepare(feeds)
             except Exception as error:
                 failed: Future[Any] = Future()
                 failed.set_exception(error)
                 return failed
             copies = [data if isinstance(data, VariableBuffer) else data.copy() for data in staged]
-            job = self.job(copies, feeds)
+            job = self.job(copies, padding, feeds)
             executor.submit(job, program.pieces)
         return job
 
     def plan(self, feeds: Feeds | None = None) -> Plan:
-        """What would run for these feeds. Nothing is allocated, generated or run."""
+        """The plan for exactly these feeds' sizes. Nothing is allocated, generated or run."""
         with self.context.lock.in_turn():
             subgraph, _, shapes = self._bind(feeds)
             return subgraph.plan(bind_sizes(subgraph.fed, shapes), self.context.setup)
 
-    def prepare(self, feeds: Feeds | None, tracer: Tracer | None = None) -> tuple[Program, Staged]:
+    def prepare(
+        self, feeds: Feeds | None, tracer: Tracer | None = None
+    ) -> tuple[Program, Staged, Padding | None]:
         """The program for `feeds`, and its inputs. A traced one is the caller's to unload."""
-        context, (subgraph, data, shapes) = self.context, self._bind(feeds)
+        context, history, (subgraph, data, shapes) = self.context, self.sizes, self._bind(feeds)
         for cell in subgraph.cells:
             if cell.replaced and self.warns_if_stale:
                 warn(_stale(cell), StaleGraphWarning)
@@ -127,29 +136,41 @@ class Step:
         for n in subgraph.used:  # first, since making room for them can evict programs
             staged.append(buffer_of(context, data[n]) if type(data[n]) is Resident else data[n])
         if tracer:
-            return self._load(subgraph, shapes, tracer), staged
-        program = subgraph.programs.get(shapes)
+            return load(context, subgraph, bind_sizes(subgraph.fed, shapes), tracer), staged, None
+        route = subgraph.routes.get(shapes)
+        if route is None or route.version is not history.version:
+            route = subgraph.route(shapes, history, context.setup)
+        program = subgraph.programs.get(route.key)
         if program is None:
             with collector_paused():
-                program = self._load(subgraph, shapes)
-            context.programs.keep(subgraph, shapes, program)
+                program, route = load_route(context, subgraph, shapes, route)
         program.last_used = next(context.programs.uses)
-        return program, staged
+        history.calls += 1
+        if route.padding:
+            staged = route.padding.padded(staged)
+            if history.counts_repeats:
+                history.count(route.sizes)
+        return program, staged, route.padding
 
-    def job(self, staged: Staged, feeds: Feeds | None, *, awaited: bool = False) -> Job:
+    def job(
+        self, staged: Staged, padding: Padding | None, feeds: Feeds | None, *, awaited: bool = False
+    ) -> Job:
         """One run for the executor. Its failed checks are its own, and end up in its future."""
-        return Job(Run(staged, None), feeds, self._nest, awaited=awaited)
+        return Job(Run(staged, None), feeds, partial(self._results, padding), awaited=awaited)
 
     def uses(self, cell: origin.CellRun) -> bool:
         """Whether it has run nodes of `cell`."""
         return any(cell in subgraph.cells for subgraph in self._subgraphs.values())
 
+    def _results(self, padding: Padding | None, fetched: list[Array]) -> Any:
+        return trees.unflatten(self._structure, padding.trimmed(fetched) if padding else fetched)
+
     def _bind(self, feeds: Feeds | None) -> tuple[Subgraph, list[Any], Shapes]:
         """The subgraph for the tensors that are fed, the data in their types, and its shapes."""
         if feeds is None:
             feeds = {}
-        elif type(feeds) is not dict and not hasattr(feeds, "items"):
-            raise FeedError(f"Feeds are a dict such as {{x: array}}, not a {type(feeds).__name__}.")
+        elif type(feeds) is not dict and (not hasattr(feeds, "items") or hasattr(feeds, "iloc")):
+            raise not_a_dict(feeds, [*self.fetches, *self.updates.values()])
         data: list[Any] = []
         in_place: dict[Value, Value] = {}
         for tensor, given in feeds.items():
@@ -170,30 +191,13 @@ class Step:
         subgraph = self._subgraphs.get(key)
         if subgraph is None:
             with collector_paused():
-                staged = tuple(tensor for tensor in fed if tensor not in in_place)
-                whole = StepGraph(staged, self.fetches, self.updates)
-                graph = cut_out(whole, training=self.training, clock=self.clock, stand_ins=in_place)
-                subgraph = self._subgraphs[key] = Subgraph(graph, fed, in_place)
+                whole = StepGraph(fed, self.fetches, self.updates)
+                subgraph = Subgraph(whole, in_place, training=self.training, clock=self.clock)
+            self._subgraphs[key] = subgraph
+            self.context.programs.subgraphs.add(subgraph)
             if len(self._subgraphs) > _MOST_SUBGRAPHS:
                 del self._subgraphs[next(iter(self._subgraphs))]
         return subgraph, data, tuple(map(_shape, data))
-
-    def _load(self, subgraph: Subgraph, shapes: Shapes, tracer: Tracer | None = None) -> Program:
-        setup, state = self.context.setup, self.context.state
-        sizes = bind_sizes(subgraph.fed, shapes)
-        plan = subgraph.plan(sizes, setup)
-        setup.executor.wait(plan.arenas)  # a back end serves one thread at a time
-        needs = needs_of(plan, setup, state)
-        if device := self.context.programs.make_room(needs, setup):
-            remedy = smaller_batch(
-                subgraph.fed, sizes, lambda at: needs_of(subgraph.plan(at, setup), setup, state)
-            )
-            tensors = tensors_on(plan, device)
-            raise OutOfMemoryError(shortage("This step", device, needs[device], tensors, remedy))
-        program = Program(plan, setup, state, tracer)
-        for variable in subgraph.graph.updates:
-            state.note_change(variable)
-        return program
 
 
 def _next_value(variable: Any, value: Any) -> Value:

@@ -2,6 +2,7 @@
 
 import sys
 from collections import namedtuple
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -179,3 +180,77 @@ def test_without_cupy_auto_is_the_cpu_and_gpu_says_what_to_install(monkeypatch):
         with pytest.raises(nf.DeviceError, match="pip install"):
             session.configure("gpu")
         assert session.backend == "cpu"
+
+
+def test_bfloat16_without_the_hardware_is_said_once_and_runs_in_float32():
+    w = nf.variable([1.0, 1 + 2**-20])
+    with pytest.warns(UserWarning, match="cpu back end has no bfloat16") as seen:
+        session = nf.Session("cpu")
+        step = session.compile(w @ w, updates={w: 2 * w})
+        first = step()
+        session.configure(precision="bfloat16")
+        session.configure("reference")
+        assert session.precision == "bfloat16" and step() == 4 * first != 8
+    assert len(seen) == 1
+    with pytest.raises(nf.GraphError, match="float32, tf32, bfloat16"):
+        session.configure(precision="float16")
+    assert session.precision == "bfloat16"
+
+
+def test_the_sizes_of_a_pruned_node_are_checked(session):
+    a, b = nf.placeholder(("n",)), nf.placeholder(("m",))
+    step = session.compile(nf.grad(nf.sum(a + b), a))
+    for n in (3, 4):
+        assert step({a: np.ones(n), b: np.ones(n)}).tolist() == [1] * n
+    with pytest.raises(nf.ShapeError, match="add needs"):
+        step({a: np.ones(3), b: np.ones(4)})
+    with pytest.raises(nf.ShapeError, match=r"negative, but \(n - 5,\) is \(-2,\)"):
+        session.run(nf.zeros(a.shape[0] - 5), {a: np.ones(3)})
+
+
+def test_fed_sizes_past_the_limit_on_elements_are_refused(session):
+    x = nf.placeholder(("n",))
+    total = nf.sum(nf.broadcast_to(nf.variable(1.0), x.shape * 3))
+    assert session.run(total, {x: np.ones(2)}) == 8
+    with pytest.raises(nf.FeedError, match=r"2\*\*40 elements"):
+        session.run(total, {x: np.ones(2**14)})
+
+
+@pytest.mark.parametrize("dim", ["rows", None])
+def test_a_size_that_no_feed_gives_names_the_placeholder(session, dim):
+    table, w = nf.placeholder((dim, 2)), nf.variable(1.0)
+    for y in nf.zeros(table.shape) + w, w / table.shape[0]:
+        with pytest.raises(nf.FeedError, match=rf"(?s)the size {dim}.*a feed for table"):
+            session.run(y)
+
+
+def test_habits_of_feeding_work_or_are_explained():
+    images = nf.placeholder(("batch",))
+    assert nf.run(-images, feed_dict={images: [1]}) == -1
+    with pytest.raises(nf.FeedError, match=r"\{images: array\}, not a ndarray"):
+        nf.run(-images, np.ones(2))
+    with pytest.raises(nf.DTypeError, match=r"net\(x\)"):
+        nf.run(nf.nn.Dense(2, 2))
+    for misuse in lambda m: 1 / m, lambda m: 0.5 * m, lambda m: m**0.5, lambda m: m > 1:
+        with pytest.raises(nf.DTypeError, match=r"nf.constant\(x.shape"):
+            misuse(images.shape[0])
+
+
+def test_long_integers_among_floats_keep_their_digits():
+    pd, long = pytest.importorskip("pandas"), 2**53 + 1
+    x, session = nf.placeholder((1, 2), "int64"), nf.Session("reference")
+    frames = [
+        pd.DataFrame({"id": pd.array([long], kind), "n": other})
+        for kind, other in [("int64", [2.0]), ("Int64", [2.0]), ("uint64", [2]), (object, [2.0])]
+    ]
+    for data in *frames, session.put(frames[0]), [[long, 2.0]], [[Decimal(long), Decimal(2)]]:
+        assert session.run(x, {x: data}).tolist() == [[long, 2]]
+    with pytest.raises(nf.FeedError, match=r"2\.5"):
+        session.run(x, {x: [[long, 2.5]]})
+
+
+def test_a_feed_that_overflows_its_type_is_reported():
+    x = nf.placeholder((2,))
+    assert nf.run(x, {x: np.array([np.inf, 1e-300])}).tolist() == [np.inf, 0]
+    with pytest.warns(UserWarning, match="too large"):
+        nf.run(x, {x: np.array([1, 1e300])})

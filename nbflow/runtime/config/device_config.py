@@ -22,7 +22,12 @@ _MOST_THREADS = 1024
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class DeviceConfig:
-    """The virtual devices of a session, and the threads that its CPU devices share."""
+    """The virtual devices of a session, and the threads that its CPU devices share.
+
+    >>> config = nf.DeviceConfig(cpu=nf.VirtualDevices(memory_limit_mb=[64, 32]))
+    >>> [device.name for device in nf.Session("cpu", config).devices]
+    ['cpu:0', 'cpu:1']
+    """
 
     cpu: VirtualDevices | None = None
     gpus: Sequence[VirtualDevices] = ()

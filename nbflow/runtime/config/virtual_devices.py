@@ -22,6 +22,9 @@ class VirtualDevices:
 
     A lower `priority` is more urgent. `device_ordinal` is a key that sorts the devices before they
     are numbered. The message holds whatever the wire can hold, and `DeviceConfig` validates it.
+
+    >>> nf.VirtualDevices(memory_limit_mb=[512, 512], priority=[0, -1]).priority
+    (0, -1)
     """
 
     __slots__ = ("_message",)

@@ -84,7 +84,7 @@ class Job(futures.Future[Any]):
                 _working.job = None
 
     def conclude(self) -> None:
-        self._run, self._feeds = None, {}
+        self._run, self._nest, self._feeds = None, list, {}
         if self._outcome:  # it has committed, whatever has tried to stop it since
             self.set_result(self._outcome.pop())
         elif not self.cancelled():

@@ -15,7 +15,7 @@ from nbflow.runtime.execution.schedule import Piece
 from nbflow.runtime.execution.segments import Loader, most_work, perform, stretches
 from nbflow.runtime.memory.devices import Device
 from nbflow.runtime.memory.variables import VariableStore
-from nbflow.runtime.memory.workspace import Staged, Workspace
+from nbflow.runtime.memory.workspace import Scratch, Staged, Workspace
 from nbflow.runtime.setup import Setup
 from nbflow.support.interrupts import uninterrupted
 
@@ -46,7 +46,12 @@ class Program:
     """Runs one plan, again and again, until it is unloaded. Its last piece returns the fetches."""
 
     def __init__(
-        self, plan: Plan, setup: Setup, state: VariableStore, tracer: Tracer | None = None
+        self,
+        plan: Plan,
+        setup: Setup,
+        state: VariableStore,
+        scratch: Scratch,
+        tracer: Tracer | None,
     ) -> None:
         self.plan, self.last_used, self._executor = plan, 0, setup.executor
         self.names = list(plan.arenas) or [setup.default]
@@ -54,12 +59,12 @@ class Program:
         self._alone = self.devices[0] if len(self.devices) == 1 and not tracer else None
         quick = _quick(setup, plan.tasks)
         self._inline = bool(self._alone and not setup.split) or quick
-        self._workspace = Workspace(plan, setup.devices)
-        self._loader = Loader(setup, self._workspace.arrays)
+        self.workspace = Workspace(plan, setup.devices)
+        self._loader = Loader(setup, self.workspace.arrays)
         self.pieces: list[Piece] = []
         self._unrolled: list[Piece] = []
         try:
-            self._workspace.allocate(state)
+            self.workspace.allocate(state, scratch)
             self.pieces = self._load(setup, tracer)
         except BaseException:
             self.unload()
@@ -102,7 +107,7 @@ class Program:
         """Give the memory back now, whatever still refers to this program. It is not running."""
         _synchronize(self.devices)
         self.pieces, self._unrolled = [], []
-        self._workspace.free()
+        self.workspace.free()
 
     def _load(self, setup: Setup, tracer: Tracer | None) -> list[Piece]:
         """On one device the commit is the tail of the last segment, and the device aborts it."""
@@ -117,7 +122,7 @@ class Program:
         tasks = [*plan.tasks, *tail]
         first = min(self.devices, key=lambda device: device.priority).name
         awaited = [] if self._alone else self.devices
-        pieces, ends = [Piece(first, (), partial(_stage, self._workspace, awaited))], list[int]()
+        pieces, ends = [Piece(first, (), partial(_stage, self.workspace, awaited))], list[int]()
         for stretch in stretches(tasks):
             after = tuple(ends[earlier] for earlier in stretch.after) or (0,)
             for run in loader.runs(stretch.tasks):
@@ -131,7 +136,7 @@ class Program:
         pieces += [Piece(name, (0,), lambda run: None, quick=True) for name in idle]
         commits = [load([commit]) for commit in plan.commits if not tail]
         waits = bool(plan.fetches) or not self.devices[0].backend.asynchronous
-        finish = partial(_finish, self._workspace, self.devices, commits, waits)
+        finish = partial(_finish, self.workspace, self.devices, commits, waits)
         return [*pieces, Piece(first, tuple(range(len(pieces))), finish)]
 
     def _launcher(self, device: Device, segment: Segment, *, last: bool) -> Callable[[Run], None]:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from nbflow.backends.protocol import Backend, DeviceArray
-from nbflow.ir import dims
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import FedShapeError, FeedError
-from nbflow.ir.graph import Value
-from nbflow.ir.messages import lines_of, name_of
+from nbflow.ir.graph import Node, Value
+from nbflow.ir.messages import lines_of, name_of, warn
+from nbflow.ir.traversal import ordered
 from nbflow.ir.types import Array
+from nbflow.ops.core.sources import placeholder_op
 from nbflow.runtime.feeds.foreign import FILL_OR_DROP, adopt, on_host, refusal
 
 __all__ = ["adopt", "as_array", "as_feed", "bind_sizes", "deliver", "missing_feeds"]
@@ -26,8 +28,14 @@ def as_feed(tensor: Value, data: Any) -> Array:
     if type(data) is np.ndarray and data.dtype == tensor.dtype:
         return data
     array = adopt(data, tensor)
-    with np.errstate(all="ignore"):
+    errors: list[str] = []
+    with np.errstate(all="ignore", over="call", call=lambda kind, flag: errors.append(kind)):
         converted = array.astype(tensor.dtype, copy=False)
+    if errors and tensor.dtype.kind == "f":
+        warn(
+            f"{name_of(tensor)} holds {tensor.dtype}, but was given a number too large for that, "
+            f'which became infinite.\n{lines_of([tensor])}\nScale the data, or use "float64".'
+        )
     exact = tensor.dtype.kind == "f" or np.can_cast(array.dtype, tensor.dtype)
     if not exact and (converted != array).any():
         at = np.argwhere(on_host(converted != array))[0]
@@ -87,6 +95,25 @@ def missing_feeds(placeholders: Sequence[Value]) -> FeedError:
         f"This run needs a feed for {listed}.\n{lines_of(placeholders)}\n"
         f"Add it to the feeds, as in {{{name_of(placeholders[0])}: array}}."
     )
+
+
+def missing_size(name: str, node: Node) -> FeedError:
+    """The error for a symbol that `node` needs, and that no fed tensor has."""
+    frame = origin.user_frame()
+    known = [x for names in (frame.f_locals, frame.f_globals) for x in list(names.values())]
+    givers = [x for x in known if issubclass(type(x), Value) and x.node.op is placeholder_op]
+    dim = dims.as_dim(name)
+    problem = f"This run needs the size {dim}, which none of its feeds has.\n  {node.origin}\n"
+    if giver := next(([x] for x in givers if dim in x.shape), None):
+        return FeedError(problem + str(missing_feeds(giver)))
+    return FeedError(f"{problem}Feed a placeholder that has this dim, even if nothing reads it.")
+
+
+def not_a_dict(feeds: Any, results: Sequence[Value]) -> FeedError:
+    """The error for data that was given in the place of the feeds of `results`."""
+    wanted = [node.outputs[0] for node in ordered(results) if node.op is placeholder_op]
+    example = ", ".join(f"{name_of(x)}: array" for x in wanted[:4]) or "x: array"
+    return FeedError(f"Feeds are a dict such as {{{example}}}, not a {type(feeds).__name__}.")
 
 
 def _solve(dim: dims.Dim, size: int, sizes: dict[str, int]) -> None:

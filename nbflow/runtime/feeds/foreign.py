@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ def _from_sequences(data: Any, tensor: Value | None) -> Array:
     except ValueError:
         raise refusal(tensor, _uneven(data), "Pad the rows to one length.") from None
     if array.dtype.kind not in "OUS":
-        return array
+        return _with_all_digits(array, lambda: data) if isinstance(data, list | tuple) else array
     if not array.ndim and not isinstance(data, str):
         what = "None" if data is None else f"a {type(data).__name__}"
         sparse = hasattr(data, "toarray")
@@ -80,7 +80,17 @@ def _from_sequences(data: Any, tensor: Value | None) -> Array:
             raise refusal(tensor, f"a missing value (None){where}", FILL_OR_DROP)
         if not _is_number(element):
             raise refusal(tensor, f"{_shown(element)}{where}", "Feed real numbers.")
-    return array.astype(np.float64)  # such as Decimal, from a database
+    return _with_all_digits(array.astype(np.float64), lambda: data)  # such as a database's Decimal
+
+
+def _with_all_digits(array: Array, originals: Callable[[], Any]) -> Array:
+    """Mixed numbers as int64 if all are whole, and float64 would round some."""
+    if array.dtype != np.float64 or not 2**53 <= np.abs(array).max(initial=0) <= 2**63:
+        return array
+    elements = np.array(originals(), object)
+    whole = [int(element) for element in elements.flat]
+    fits = all(n == x and -(2**63) <= n < 2**63 for n, x in zip(whole, elements.flat, strict=True))
+    return np.array(whole, np.int64).reshape(array.shape) if fits else array
 
 
 def _uneven(rows: Any) -> str:
@@ -96,7 +106,9 @@ def _from_pandas(table: Any, tensor: Value | None) -> Array:
     if table.ndim == 1:
         return _from_column(table, tensor)
     columns = [_from_column(column, tensor) for _, column in table.items()]
-    return np.stack(columns, 1) if columns else np.empty(table.shape)
+    if not columns:
+        return np.empty(table.shape)
+    return _with_all_digits(np.stack(columns, 1), lambda: np.stack(columns, 1, dtype=object))
 
 
 def _from_column(column: Any, tensor: Value | None) -> Array:

@@ -13,14 +13,18 @@ from nbflow.ops.core.tensor import Variable
 from nbflow.runtime.execution.program import Program
 from nbflow.runtime.memory.devices import Device
 from nbflow.runtime.memory.variables import VariableStore
+from nbflow.runtime.memory.workspace import Scratch, shared_bytes
 from nbflow.runtime.setup import Setup
 from nbflow.runtime.subgraph import Subgraph
 
 Needs = Mapping[Device, int]
 """Bytes to be added to each device."""
 
-_MOST_SHAPES = 8
-"""For each step. Beyond that, the program that was used longest ago is unloaded."""
+_TIMES_THE_LARGEST = 8
+"""The programs of a step may together take the memory of so many of its largest."""
+
+_MOST_PROGRAMS = 32
+"""Of a step. Their code is not charged to any device."""
 
 _everywhere: list[weakref.ref[ProgramCache]] = []
 
@@ -30,7 +34,7 @@ class ProgramCache:
 
     def __init__(self, state: VariableStore, lock: threading.RLock) -> None:
         self._state, self._lock = state, lock
-        self._subgraphs = weakref.WeakSet[Subgraph]()
+        self.subgraphs = weakref.WeakSet[Subgraph]()
         self.uses = itertools.count(1)
         """The clock by which a step stamps the program that it uses."""
         self.dropped: list[Variable] = []
@@ -38,15 +42,16 @@ class ProgramCache:
         _everywhere.append(weakref.ref(self, _everywhere.remove))
 
     def keep(self, subgraph: Subgraph, key: Hashable, program: Program) -> None:
-        self._subgraphs.add(subgraph)
+        """Cache `program`, and unload the step's least recently used if they take too much."""
         programs = subgraph.programs
-        if len(programs) >= _MOST_SHAPES:
+        most = _TIMES_THE_LARGEST * max(_bytes([each]) for each in (program, *programs.values()))
+        while len(programs) >= _MOST_PROGRAMS or _bytes([program, *programs.values()]) > most:
             _unload(programs, min(programs, key=lambda old: programs[old].last_used))
         programs[key] = program
 
     def evict(self, unwanted: Callable[[Subgraph, Program], bool] = lambda *_: True) -> None:
         """Unload some programs, or all, the least recently used first. They load again on use."""
-        loaded = [(each, *item) for each in self._subgraphs for item in each.programs.items()]
+        loaded = [(each, *item) for each in self.subgraphs for item in each.programs.items()]
         for subgraph, key, program in sorted(loaded, key=lambda entry: entry[2].last_used):
             if unwanted(subgraph, program):
                 _unload(subgraph.programs, key)
@@ -84,6 +89,11 @@ class ProgramCache:
                 self._lock.release()
 
 
+def _bytes(programs: list[Program]) -> int:
+    blocks = {block for program in programs for block in program.workspace.blocks}
+    return sum(block.nbytes for block in blocks)
+
+
 def _unload(programs: dict[Hashable, Program], key: Hashable) -> None:
     programs[key].wait()  # first, since an interrupted wait has to leave it in the cache
     programs.pop(key).unload()
@@ -97,6 +107,12 @@ def needs_of(plan: Plan, setup: Setup, state: VariableStore) -> Needs:
             device = setup.devices[buffer.device]
             needs[device] = needs.get(device, 0) + buffer.nbytes
     return needs
+
+
+def fits_beside(needs: Needs, plan: Plan, scratch: Scratch) -> bool:
+    """Whether `plan` fits with nothing evicted, once its temporaries are in `scratch`."""
+    saved = {name: shared_bytes(arena, scratch.get(name)) for name, arena in plan.arenas.items()}
+    return not _crowded({device: n - saved.get(device.name, 0) for device, n in needs.items()})
 
 
 def too_small(needs: Needs) -> Device | None:

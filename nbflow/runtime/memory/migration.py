@@ -97,6 +97,8 @@ def change_setup(context: Context, new: Setup) -> None:
 def _move(context: Context, variables: Sequence[Variable], setup: Setup) -> None:
     offload_all(context)
     context.current = setup
+    for subgraph in context.programs.subgraphs:
+        subgraph.forget_bounds()
     for device, group, nbytes in _by_device([v for v in variables if v in context.state], setup):
         if context.programs.make_room({device: nbytes}, setup):
             raise LimitError(shortage("The live state", device, nbytes, group, _KEPT))

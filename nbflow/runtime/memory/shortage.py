@@ -24,7 +24,8 @@ def shortage(what: str, device: Device, nbytes: int, values: Iterable[Value], re
     """The message for `what`, which needs `nbytes` more on `device`, mostly for `values`."""
     spec, room = device.spec, device.room
     bound = f"Its limit is {show_bytes(device.memory_limit_bytes)}"
-    bound += f", and variables and put data take {show_bytes(device.live_bytes)}."
+    live = device.live_bytes
+    bound += f", and variables and put data take {show_bytes(live)}." if live else "."
     if spec.cap:
         bound += f" All sessions of this process share {spec.cap}."
     elif spec.card and room < device.memory_limit_bytes - device.live_bytes:

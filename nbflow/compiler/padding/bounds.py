@@ -1,0 +1,178 @@
+"""Choosing the bounds at which a padded graph runs.
+
+Every bound costs a compilation, and every size below its bound wastes work. So the steps between
+bounds are measured against the time that compiling takes, spread over a thousand runs:
+
+- All sizes that run in less than that share one bound.
+- Above it, bounds are powers of two.
+- Far above it, each doubling is cut in two, and then in four.
+
+The times are estimates from the graph and the kind of device, so the choice is always the same.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, cast
+
+from nbflow.compiler.padding.padder import COUNT, expansion, pad_graph
+from nbflow.compiler.passes import specialise
+from nbflow.compiler.sizes import Constraints, Sizes, all_nodes, dynamic_dims
+from nbflow.compiler.step_graph import StepGraph
+from nbflow.ir import dims
+from nbflow.ir.dims import Dim, Size
+from nbflow.ir.graph import Kind, Node, Value, next_serial
+from nbflow.ir.traversal import OlderThan, functions, ordered
+
+
+class Costs(NamedTuple):
+    """Rough times on a kind of device, in femtoseconds."""
+
+    multiply_add: int
+    element: int
+    """Of the result of any other node."""
+    launch: int
+    """Of one node in one iteration of a loop."""
+
+
+COSTS = {"cpu": Costs(30_000, 150_000, 20 * 10**6), "gpu": Costs(80, 2_000, 10**9)}
+
+_COPY = 10**6
+"""Of one element of a feed or a fetch."""
+
+_COMPILE = 2 * 10**9
+"""Of one node, in each of a thousand runs."""
+
+_LARGEST_SHARED = 4096
+_FINER = 16, 256
+"""Steps that take so many times the share of compiling get twice, and four times, the bounds."""
+
+_NEARBY = 32
+"""How far below a refused bound others are tried one by one, as for a stride or a split."""
+
+
+class Bounds(NamedTuple):
+    """The bound of each symbol. If one could not be padded at all, its name and the reason."""
+
+    sizes: dict[str, int]
+    obstacle: tuple[str, Node] | None = None
+
+
+class PaddedStep:
+    """A step in which the symbols in `fixed` have their sizes, and the others are padded.
+
+    The sizes also have to suit `implied`, which is not computed.
+    """
+
+    def __init__(self, step: StepGraph, implied: Sequence[Value], fixed: Sizes, kind: str) -> None:
+        values = [*step.feeds, *step.results]
+        filled = specialise([*values, *implied], fixed)
+        step = step.with_values(filled[: len(values)])
+        self.graph, self._true_dims, self._pinned, self._extents = pad_graph(step)
+        self._constraints = Constraints(step.results)
+        self._implied = Constraints(filled[len(values) :])
+        copied = sum(dims.count(x.shape) for x in (*step.feeds, *step.fetches))
+        self._time = _time(ordered(step.results), COSTS[kind]) + copied * _COPY
+        self._allowance = _COMPILE * sum(1 for _ in all_nodes(step.results))
+        self._excess = functools.lru_cache(256)(self._excess_at)
+
+    def allows(self, sizes: Sizes) -> bool:
+        """Whether the step can run at these true sizes, none of which is 0."""
+        return not (self._constraints.refuser(sizes) or self._implied.refuser(sizes))
+
+    def true_sizes(self, sizes: Sizes) -> list[int]:
+        """The graph's last feed."""
+        return [int(dims.substitute(dim, sizes)) for dim in self._true_dims]
+
+    def compiled_at(self, bounds: Sizes) -> Sizes:
+        """The sizes with which `graph` is compiled."""
+        return {**bounds, COUNT: len(self._true_dims)}
+
+    def bounds(self, sizes: Sizes, settled: Sizes) -> Bounds:
+        """Bounds for `sizes`, which the graph allows. Those in `settled` are taken if they fit."""
+        pins = {k: node for k in sizes if (node := self._pinned.get(cast(Size, dims.as_dim(k))))}
+        wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}})
+        found, obstacle = dict(sizes), next(iter(pins.items()), None)
+        if not self._refuser(sizes, wanted):
+            return Bounds(wanted, obstacle)
+        for size in sorted({sizes[name] for name in sizes if wanted[name] != sizes[name]}):
+            names = [name for name in sizes if sizes[name] == size != wanted[name]]
+            top = min(wanted[name] for name in names)
+            refuser = self._refuser(sizes, found | dict.fromkeys(names, top))
+            found |= dict.fromkeys(names, self._highest(sizes, found, names, top))
+            below = {**sizes, **dict.fromkeys(names, size - 1)}
+            shared = size > 1 and self.allows(below) and not self._refuser(below, found)
+            if refuser and found[names[0]] == size and not shared:
+                obstacle = names[0], refuser
+        return Bounds(found, obstacle)
+
+    def _ladder(self, sizes: Sizes, settled: Sizes) -> dict[str, int]:
+        names = [name for name in sizes if name not in settled]
+
+        def excess(bounds: Iterable[int]) -> float:
+            return self._excess(*settled.items(), *zip(names, bounds, strict=True))
+
+        shared = _LARGEST_SHARED
+        while shared > 1 and excess([shared] * len(names)) > 1:
+            shared //= 2
+        tops = [max(shared, 1 << (sizes[name] - 1).bit_length()) for name in names]
+        cuts = 2 << sum(excess(tops) > limit for limit in _FINER)
+        steps = [max(top // cuts, shared) for top in tops]
+        rounded = (-(-sizes[name] // step) * step for name, step in zip(names, steps, strict=True))
+        return {**settled, **dict(zip(names, rounded, strict=True))}
+
+    def _excess_at(self, *bounds: tuple[str, int]) -> float:
+        """The time of a run, over its share of the time of compiling."""
+        return int(dims.substitute(self._time, dict(bounds))) / (self._allowance or 1)
+
+    def _highest(self, sizes: Sizes, others: Sizes, names: list[str], top: int) -> int:
+        """A bound up to `top` that `names` can share, such as the length of a table they index."""
+        low = sizes[names[0]]
+
+        def fits(bound: int) -> bool:
+            return not self._refuser(sizes, {**others, **dict.fromkeys(names, bound)})
+
+        for bound in range(top, max(low, top - _NEARBY), -1):
+            if fits(bound):
+                return bound
+        while top - low > 1:
+            middle = (low + top) // 2
+            low, top = (middle, top) if fits(middle) else (low, middle)
+        return low
+
+    def _refuser(self, sizes: Sizes, bounds: Sizes) -> Node | None:
+        """A node that would go wrong if the true `sizes` were run at `bounds`."""
+        for dim, node in self._pinned.items():
+            if dims.substitute(dim, bounds) != dims.substitute(dim, sizes):
+                return node
+        for dim, node in self._extents.items():
+            if int(dims.substitute(dim, bounds)) < int(dims.substitute(dim, sizes)):
+                return node
+        return self._constraints.refuser(bounds)
+
+
+def _time(nodes: Iterable[Node], costs: Costs) -> Dim:
+    """An estimate for those of `nodes` whose time depends on a dynamic dim."""
+    total: Dim = 0
+    for node in (node for node in nodes if node.inputs and dynamic_dims(node)):
+        kind, existing = node.op.kind, OlderThan(next_serial())
+        elements = sum(dims.count(x.shape) for x in node.outputs)
+        if kind is Kind.CONTRACTION:
+            letters, _, kept = node.attrs["subscripts"]
+            summed = (
+                n for k, n in zip(letters, node.inputs[0].shape, strict=True) if k not in kept
+            )
+            total += elements * dims.count(summed) * costs.multiply_add
+        elif kind is Kind.COMPOSITE and (parts := expansion(node, node.inputs)):
+            total += _time(ordered(parts, existing), costs)
+        elif kind not in (Kind.VIEW, Kind.WINDOW):
+            read = sum(
+                dims.count(x.shape) for x in node.inputs[-1:] if kind is not Kind.ELEMENTWISE
+            )
+            total += (elements + read) * costs.element
+            for body in functions(node).values():
+                inner = ordered(body.results)
+                once = _time(inner, costs) + len(inner) * costs.launch
+                total += node.attrs.get("length", 1) * once
+    return total

@@ -1,0 +1,55 @@
+"""`Padding`: feeds on their way into a padded plan, and fetches on their way out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbflow.compiler.padding.bounds import PaddedStep
+from nbflow.compiler.sizes import Sizes
+from nbflow.ir import dims
+from nbflow.ir.graph import Value
+from nbflow.ir.types import INT64, Array
+from nbflow.runtime.feeds.foreign import on_host
+from nbflow.runtime.memory.variables import VariableBuffer
+from nbflow.runtime.memory.workspace import Staged, Unchanging
+
+
+class Padding:
+    """Runs the true `sizes` of a step at `bounds`."""
+
+    def __init__(self, step: PaddedStep, sizes: Sizes, bounds: Sizes) -> None:
+        self.step, self.bounds = step, bounds
+        self._true_sizes = np.array(step.true_sizes(sizes), INT64).view(Unchanging)
+        self._feeds = _shapes(step.graph.feeds[:-1], bounds)
+        self._fetches = _shapes(step.graph.fetches, sizes)
+
+    def padded(self, feeds: Staged) -> list[Any]:
+        """The feeds, with zeros up to the bounds, and then the true sizes."""
+        return [*map(_padded, feeds, self._feeds), self._true_sizes]
+
+    def trimmed(self, fetches: Sequence[Array]) -> list[Array]:
+        """The true part of each fetch."""
+        return [
+            array if array.shape == shape else array[_corner(shape)].copy()
+            for array, shape in zip(fetches, self._fetches, strict=True)
+        ]
+
+
+def _padded(data: Array | VariableBuffer, shape: tuple[int, ...]) -> Array | VariableBuffer:
+    array = data.array if isinstance(data, VariableBuffer) else data
+    if array.shape == shape:
+        return data
+    padded = np.zeros(shape, array.dtype)
+    padded[_corner(array.shape)] = on_host(array)
+    return padded
+
+
+def _shapes(values: Sequence[Value], sizes: Sizes) -> list[tuple[int, ...]]:
+    return [tuple([int(dims.substitute(dim, sizes)) for dim in x.shape]) for x in values]
+
+
+def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))

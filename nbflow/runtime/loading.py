@@ -1,0 +1,82 @@
+"""Compiling and loading the program that a step lacks, within the memory of its devices."""
+
+from __future__ import annotations
+
+from nbflow.compiler.plan import Plan
+from nbflow.compiler.sizes import Sizes
+from nbflow.ir import dims
+from nbflow.ir.errors import FedShapeError, OutOfMemoryError
+from nbflow.ir.messages import warn
+from nbflow.runtime.context import Context
+from nbflow.runtime.execution.program import Program, Tracer
+from nbflow.runtime.memory.devices import Device
+from nbflow.runtime.memory.eviction import fits_beside, needs_of
+from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
+from nbflow.runtime.subgraph import Route, Shapes, Subgraph
+
+_PATIENCE = 6
+"""How many compilations for want of padding go without a warning. A few shapes are no trouble."""
+
+
+def load_route(
+    context: Context, subgraph: Subgraph, shapes: Shapes, route: Route
+) -> tuple[Program, Route]:
+    """The program for `route`. If the bounds are too large, the route changes to an exact plan."""
+    program, reason = None, None
+    if route.obstacle:
+        name, node = route.obstacle
+        reason = (
+            f"for each size of the dim {dims.as_dim(name)}, because {node.op.name} cannot run on "
+            f"padded data.\n  {node.origin}\nFeed fewer different sizes, or do without that op."
+        )
+    if route.padding:
+        try:
+            plan = subgraph.padded_plan(route.padding, context.setup)
+            fits = not _make_room(context, subgraph, plan)
+        except FedShapeError:  # past the limit on elements
+            fits = False
+        if fits:
+            program = _program(context, subgraph, plan, None)
+        else:
+            names = ", ".join(str(dims.as_dim(name)) for name in route.padding.bounds)
+            reason = f"for each size of {names}, because it has no room to pad.\nRaise the limit."
+            route = subgraph.routes[shapes] = route._replace(key=shapes, padding=None)
+            if shapes in subgraph.programs:
+                return subgraph.programs[shapes], route
+    program = program or load(context, subgraph, route.sizes)
+    context.programs.keep(subgraph, route.key, program)
+    subgraph.forced += bool(reason)
+    if reason and subgraph.forced == _PATIENCE:
+        warn(f"This step is compiled again {reason}")
+    return program, route
+
+
+def load(
+    context: Context, subgraph: Subgraph, sizes: Sizes, tracer: Tracer | None = None
+) -> Program:
+    """The program for exactly these sizes, or an error that says what would fit."""
+    setup, state = context.setup, context.state
+    plan = subgraph.plan(sizes, setup)
+    if device := _make_room(context, subgraph, plan):
+        remedy = smaller_batch(
+            subgraph.fed, sizes, lambda at: needs_of(subgraph.plan(at, setup), setup, state)
+        )
+        nbytes, tensors = needs_of(plan, setup, state)[device], tensors_on(plan, device)
+        raise OutOfMemoryError(shortage("This step", device, nbytes, tensors, remedy))
+    return _program(context, subgraph, plan, tracer)
+
+
+def _make_room(context: Context, subgraph: Subgraph, plan: Plan) -> Device | None:
+    context.setup.executor.wait(plan.arenas)  # a back end serves one thread at a time
+    context.programs.free_dropped()
+    needs = needs_of(plan, context.setup, context.state)
+    if fits_beside(needs, plan, subgraph.scratch):
+        return None
+    return context.programs.make_room(needs, context.setup)
+
+
+def _program(context: Context, subgraph: Subgraph, plan: Plan, tracer: Tracer | None) -> Program:
+    program = Program(plan, context.setup, context.state, subgraph.scratch, tracer)
+    for variable in subgraph.graph.updates:
+        context.state.note_change(variable)
+    return program

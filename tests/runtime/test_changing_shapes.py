@@ -1,0 +1,232 @@
+"""Steps whose sizes change: few compilations, the results of `reference`, and flat memory."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import nbflow as nf
+from nbflow import nn
+from nbflow.compiler.padding import bounds
+from nbflow.runtime import subgraph
+from nbflow.runtime.feeds.conversion import bind_sizes
+from nbflow.runtime.size_history import FitHistory
+from tests.runtime.machines import calling
+
+pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The shapes of the first feed in each plan that is made for a compiled back end."""
+    shapes, make_plan = [], subgraph.make_plan
+
+    def counting(step, sizes, place, targets):
+        plan = make_plan(step, sizes, place, targets)
+        if all(target.compiled for target in targets.values()):
+            shapes.append(plan.feeds[0].shape)
+        return plan
+
+    monkeypatch.setattr(subgraph, "make_plan", counting)
+    return shapes
+
+
+@pytest.fixture
+def small_bounds(monkeypatch):
+    """The bounds are 4, 8, 16 and so on."""
+    monkeypatch.setattr(bounds, "_LARGEST_SHARED", 4)
+    monkeypatch.setattr(bounds, "_FINER", ())
+
+
+def rows(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype("float32")
+
+
+def dense_with_batch_norm():
+    x = nf.placeholder(("n", 3))
+    h = nf.dropout(nf.tanh(nn.BatchNorm(4)(nn.Dense(3, 4)(x))), keep_prob=0.7)
+    return x, nf.softmax(h, 0) * nf.mean(h / nf.norm(x, 1, keepdims=True))
+
+
+def sequences():
+    x = nf.placeholder((2, "n", 3))
+    h = nf.dropout(nn.Dense(3, 4)(x.reshape((-1, 3))).reshape((2, x.shape[1], 4)), keep_prob=0.7)
+    return x, nf.attention(h, h, h) + nf.attention(h, h, h, causal=True)
+
+
+def recurrence():
+    x, cell = nf.placeholder(("n", 3)), nn.Dense(3, 3)
+    last, ys = nf.scan(lambda h, row: (nf.tanh(cell(h) + row), h), nf.ones(3), x)
+    return x, ys + last
+
+
+def convolution():
+    x = nf.placeholder((2, 2, "n"))
+    h = nf.conv1d(nf.exp(x), nf.variable(rows(3, 2, 3) / 4), padding=1)
+    return x, nf.max_pool1d(
+        nf.conv1d(h, nf.variable(rows(2, 3, 3) / 4), stride=2, padding=1), 3, 1, 1
+    )
+
+
+@pytest.mark.parametrize("model", [dense_with_batch_norm, sequences, recurrence, convolution])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's own, about empty means
+def test_training_equals_the_reference_either_side_of_each_bound(
+    session, model, compiled, small_bounds
+):
+    x, y = model()
+    loss = nf.sum(nf.sin(y))
+    updates = nf.optim.SGD(0.01).updates(loss)
+    reference = nf.Session("reference")
+    steps = [s.compile([y, loss], updates=updates, training=True) for s in (session, reference)]
+    for n in (6, 3, 4, 5, 7, 8, 2, 6, 1, 0):
+        feeds = {x: rows(*(n if dim == "n" else dim for dim in x.shape))}
+        try:
+            wanted = steps[1](feeds)
+        except nf.NbflowError as error:
+            assert n < 2
+            with pytest.raises(type(error)):
+                steps[0](feeds)
+            continue
+        for mine, theirs in zip(steps[0](feeds), wanted, strict=True):
+            np.testing.assert_allclose(mine, theirs, rtol=2e-4, atol=2e-5, strict=True)
+    for mine, theirs in zip(session.read(updates), reference.read(updates), strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=2e-4, atol=2e-5)
+    assert [shape[x.shape.index("n")] for shape in compiled if all(shape)] == [6, 4, 8]
+
+
+def test_ten_thousand_shapes_take_few_plans_and_flat_memory(backend, compiled):
+    x, y = nf.placeholder(("n", 4)), nf.placeholder(("m",))
+    with nf.Session(backend) as session:
+        step = session.compile(nf.sum(x) - nf.sum(y))
+        ones, charged = np.ones((100, 4), "float32"), set()
+        for n in range(100, 0, -1):
+            for m in range(1, 101):
+                assert step({x: ones[:n], y: ones[:m, 0]}) == 4 * n - m
+            charged.add(session.devices[0].cached_bytes)
+    assert len(compiled) <= 3 and len(charged) <= 2
+
+
+def test_the_plans_of_a_step_share_their_temporaries(session, small_bounds):
+    x = nf.placeholder(("n", 1))
+    wide = nf.tanh(x @ nf.ones((1, 512))) @ nf.ones((512, 512))
+    step, device = session.compile(nf.sum(wide @ wide.T)), session.devices[0]
+    step({x: rows(64, 1)})
+    alone = device.cached_bytes
+    results = [step({x: rows(n, 1)}) for n in (30, 9, 30, 9)]
+    assert results[:2] == results[2:] and device.cached_bytes < 1.1 * alone
+
+
+def test_a_bound_that_does_not_fit_gives_way_to_an_exact_plan(backend, compiled):
+    limit = nf.VirtualDevices([1])
+    config = (
+        nf.DeviceConfig(cpu=limit)
+        if backend == "cpu"
+        else nf.DeviceConfig(gpus=[limit], visible_gpus=[0])
+    )
+    x = nf.placeholder(("n", 100))
+    with nf.Session(backend, config) as session:
+        step = session.compile(-x)
+        for n in (5, 1290):
+            np.testing.assert_array_equal(step({x: rows(n, 100)}), -rows(n, 100))
+        assert compiled[-1] == (1290, 100) and session.devices[0].peak_bytes <= 2**20
+
+
+def test_sizes_that_repeat_get_an_exact_plan_but_a_rare_short_batch_does_not(session, compiled):
+    x = nf.placeholder(("n",))
+    step = session.compile(nf.mean(x))
+    for _ in range(20):
+        for n in [20] * 10 + [3]:
+            step({x: rows(n)})
+    assert len(compiled) == 2
+    for _ in range(100):
+        step({x: rows(7)})
+    assert compiled[2:] == [(7,)]
+
+
+def test_bits_do_not_depend_on_what_is_cached(backend):
+    x, w = nf.placeholder(("n", 30)), nf.variable(rows(30, 30))
+    y = nf.mean(nf.tanh(x @ w) ** 2, 0)
+
+    def results(forget):
+        with nf.Session(backend) as session:
+            step = session.compile(y)
+            return [(step({x: rows(n, 30)}), forget(session))[0] for n in (90, 70, 90, 33, 70)]
+
+    np.testing.assert_array_equal(results(nf.Session.release), results(lambda session: None))
+
+
+def test_a_fits_short_batch_shares_the_plan_and_its_history_can_be_saved(session, compiled):
+    x = nf.placeholder((None, None))
+    step = session.compile(nf.mean(x))
+    step.sizes = FitHistory([x], short=True)
+    for n in (8, 8, 5, 8, 5):
+        assert step({x: np.full((n, 3), 2)}) == 2
+    assert compiled == [(8, 3)]
+    step({x: rows(8, 4)})
+    other = nf.placeholder((None, None))
+    again = FitHistory([other], short=True, saved=json.loads(json.dumps(step.sizes.saved())))
+
+    def choice(history, fed, shape):
+        padded = history.padding(bind_sizes([fed], [shape]))
+        return [padded.get(dim.symbol, "exact") for dim in fed.shape]
+
+    shapes = (5, 3), (8, 9), (6, 3), (8, 3)
+    wanted = [[8, "exact"], [8, None], [None, None], ["exact", "exact"]]
+    assert [choice(step.sizes, x, shape) for shape in shapes] == wanted
+    assert [choice(again, other, shape) for shape in shapes] == wanted
+
+
+def test_the_padding_trips_no_check_and_true_elements_still_do(session):
+    x, ids = nf.placeholder(("n",)), nf.placeholder(("m",), "int64")
+    step = session.compile([x[ids - 50], nf.constant([1.0, 2.0, 3.0])[ids - 50]])
+    for n, given in (3, [50]), (4, [52, 49]), (2, [51, 48, 50]):
+        picked, _ = step({x: np.arange(n), ids: given})
+        assert picked.tolist() == np.arange(n)[np.array(given) - 50].tolist()
+    with pytest.raises(IndexError, match="index 2 "):
+        step({x: np.arange(2), ids: [50, 52]})
+    with pytest.raises(IndexError, match=r"index 3 .* size 3"):
+        step({x: np.arange(9), ids: [50, 53]})
+
+
+def test_sizes_that_fit_only_once_padded_are_refused(session):
+    a, b = nf.placeholder(("n",)), nf.placeholder(("m",))
+    step = session.compile([a + b, a[2]])
+    for n in (9, 5):
+        assert step({a: np.ones(n), b: np.ones(n)})[0].tolist() == [2] * n
+    with pytest.raises(nf.ShapeError, match=r"\(5,\) and b is \(6,\)"):
+        step({a: np.ones(5), b: np.ones(6)})
+    with pytest.raises(nf.ShapeError, match="must fit"):
+        step({a: np.ones(2), b: np.ones(2)})
+
+
+def test_a_table_of_positions_caps_the_bound(session, compiled):
+    x = nf.placeholder(("time",))
+    step = session.compile(nf.mean(x + nf.constant(np.arange(50.0))[: x.shape[0]]))
+    for n in range(1, 51):
+        assert step({x: np.zeros(n)}) == pytest.approx((n - 1) / 2)
+    assert compiled == [(1,), (50,)]
+    with pytest.raises(nf.ShapeError):
+        step({x: np.zeros(51)})
+
+
+def test_resident_feeds_and_submitted_steps_are_padded_too(session, compiled):
+    x = nf.placeholder(("n", "m"))
+    step, arrays = session.compile(x / nf.sum(x * x)), [rows(n, n + 1) for n in range(1, 6)]
+    futures = [step.submit({x: session.put(array)}) for array in arrays]
+    for future, array in zip(futures, arrays, strict=True):
+        np.testing.assert_allclose(future.result(), array / np.sum(array**2), rtol=1e-5)
+    assert len(compiled) == 2
+
+
+def test_one_warning_names_the_dim_and_the_op_that_keep_a_step_compiling(session):
+    x = nf.placeholder(("length",))
+    y = calling(lambda: None, x)
+    step = session.compile(y)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for n in range(1, 16):
+            assert step({x: np.ones(n)}).shape == (n,)
+            assert n > 4 or not seen
+    (message,) = (str(warning.message) for warning in seen)
+    assert f"dim length, because {y.node.op.name} " in message
