@@ -51,6 +51,18 @@ def test_ignored_rows_may_hold_anything(session):
     np.testing.assert_allclose(slope, [[0.268941, -0.268941], [0, 0]], rtol=1e-5)
 
 
+def test_a_fit_goes_on_past_a_batch_of_padding():
+    x, y = data(2), data(dtype="int64")
+    loss = nf.softmax_cross_entropy(nf.nn.Dense(2, 3)(x), y, ignore_index=0)
+    trainer, rows = (
+        nf.Trainer(loss, nf.optim.SGD(0), quiet=True),
+        {x: np.eye(4, 2, -2), y: [0, 0, 1, 2]},
+    )
+    got = trainer.fit(rows, batch_size=2, shuffle=False)["loss"][0]
+    assert np.isfinite(got)
+    assert trainer.evaluate(rows, batch_size=2)["loss"] == pytest.approx(nf.run(loss, rows))
+
+
 @pytest.mark.parametrize(
     "loss", [nf.mean_squared_error, nf.sigmoid_cross_entropy, nf.categorical_cross_entropy]
 )

@@ -110,3 +110,10 @@ def test_the_limit_holds_for_fed_sizes():
     x = nf.placeholder(("n",))
     with pytest.raises(nf.ShapeError, match=r"2\*\*40 elements"):
         nf.run(nf.sum(x[:, None, None] * x[:, None] * x), {x: np.ones(2**14)})
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_whole_powers_have_whole_logarithms(dtype):
+    powers = np.arange(-40, 41)
+    with nf.Session("cpu") as session:
+        assert np.array_equal(session.run(nf.log2(nf.constant(2.0**powers, dtype))), powers)

@@ -12,7 +12,7 @@ from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.elementwise.arithmetic import add, maximum, negative, sign, stop_gradient, subtract
-from nbflow.ops.elementwise.logic import isinf, where
+from nbflow.ops.elementwise.logic import equal, isfinite, isinf, where
 from nbflow.ops.families import Elementwise, elementwise
 
 sqrt = elementwise(
@@ -149,13 +149,19 @@ round = elementwise(
 )
 
 
+def _logarithm(x: Any, base: int) -> Tensor:
+    """Whole powers get whole results, so that `floor` of one is right."""
+    y = log(x) / math.log(base)
+    return y + stop_gradient(where(equal(base ** round(y), x) & isfinite(y), round(y) - y, 0))
+
+
 def log2(x: Any) -> Tensor:
     """The logarithm to base 2.
 
     >>> round(float(nf.run(nf.log2(8))), 3)
     3.0
     """
-    return log(x) / math.log(2)
+    return _logarithm(x, 2)
 
 
 def log10(x: Any) -> Tensor:
@@ -164,7 +170,7 @@ def log10(x: Any) -> Tensor:
     >>> round(float(nf.run(nf.log10(100))), 3)
     2.0
     """
-    return log(x) / math.log(10)
+    return _logarithm(x, 10)
 
 
 def tan(x: Any) -> Tensor:

@@ -62,7 +62,10 @@ def _reduced(op: str, losses: Tensor, reduction: str, weights: Tensor | None = N
     if reduction == "mean" and weights is None:
         return reductions.mean(losses)
     total = losses if reduction == "none" else reductions.sum(losses)
-    return total / reductions.sum(weights) if reduction == "mean" else total
+    if reduction != "mean":
+        return total
+    count = reductions.sum(weights)
+    return total / where(equal(count, 0), 1, count)  # a batch of padding must not end a fit
 
 
 weighted: Elementwise = elementwise(
@@ -173,7 +176,7 @@ def softmax_cross_entropy(
     The options give PyTorch's values. Examples whose id is `ignore_index` do not count.
     `label_smoothing` spreads that share of each target evenly over the classes. `weight`
     (classes,) scales each class's terms, and a mean over class ids divides by their total weight.
-    `reduction` is "mean", "sum" or "none".
+    `reduction` is "mean", "sum" or "none". If no example counts, the mean is 0 and not NaN.
 
     >>> loss = nf.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100], ignore_index=-100)
     >>> round(float(nf.run(loss)), 3)
