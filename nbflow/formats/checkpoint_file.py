@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import zlib
 from collections.abc import Mapping
@@ -58,15 +59,15 @@ def write(
 
 def read(path: Path) -> Contents:
     """Read a checkpoint file, without verifying it. Nothing in it is ever run or unpickled."""
-    file = TensorFile(path)
-    metadata = file.metadata
+    with contextlib.closing(TensorFile(path)) as file:
+        metadata = file.metadata
+        arrays = {key: np.asarray(stored).copy() for key, stored in sorted(file.tensors().items())}
     ours = metadata.get("format") == "nbflow"
     if ours and (version := metadata.get("format_version", "")) != str(VERSION):
         raise FormatError(
             f"{path} has format version {version}, which is newer than or unknown to this "
             f"nbflow: it reads version {VERSION}. Nothing was loaded. Upgrade nbflow."
         )
-    arrays = {key: np.asarray(stored).copy() for key, stored in sorted(file.tensors().items())}
     if not ours:
         return Contents(path, arrays, {}, None, {})
     try:

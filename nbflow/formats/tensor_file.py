@@ -31,12 +31,13 @@ class TensorFile:
         from safetensors import SafetensorError, safe_open
 
         self.path, self._file = path, path.open("rb")
-        weakref.finalize(self, self._file.close)
+        self.close = weakref.finalize(self, self._file.close)
         self._stamp, start = self._current_stamp(), self._file.read(8)
         try:
             with safe_open(path, "numpy") as checked:  # the library checks every size and offset
                 self.metadata: dict[str, str] = checked.metadata() or {}
         except SafetensorError as error:
+            self.close()
             if start.startswith(_PICKLES):
                 raise FormatError(
                     f"{path} looks like a pickle or a zip archive, as torch.save and np.savez "
@@ -95,7 +96,7 @@ class StoredTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = self.file.read(self.key)
-        array = np.require(array.T if self.transposed else array, dtype or self.dtype, "CA")
+        array = np.asarray(array.T if self.transposed else array, dtype or self.dtype, order="C")
         array.flags.writeable = False
         return array.copy() if copy else array
 

@@ -34,7 +34,7 @@ class Repository:
         """The first of these files that it has. A cached one is used without asking the hub."""
         if self._folder:
             return next((path for name in names if (path := self._folder / name).is_file()), None)
-        hub = _needed("huggingface_hub")
+        hub, errors = _needed("huggingface_hub"), _needed("huggingface_hub.errors")
         for name in names:
             cached = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
             if isinstance(cached, str):
@@ -44,9 +44,10 @@ class Repository:
                 return self._pinned(
                     Path(hub.hf_hub_download(self.name, name, revision=self._revision))
                 )
-            except hub.errors.RemoteEntryNotFoundError:
-                continue
-            except (hub.errors.HfHubHTTPError, hub.errors.LocalEntryNotFoundError) as error:
+            except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+                answered = not isinstance(error, errors.LocalEntryNotFoundError)
+                if answered and isinstance(error, errors.EntryNotFoundError):
+                    continue
                 raise FileNotFoundError(
                     f"{self.name} is not a folder, and the Hugging Face hub does not give its "
                     f"{name}:\n{error}"

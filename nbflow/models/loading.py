@@ -78,7 +78,7 @@ def _flattened(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"rope_type" if name == "type" else name: x for name, x in rope.items()}
 
 
-def _config(family: Family, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+def _config(family: Family, stored: Mapping[str, Any], settings: dict[str, Any]) -> Any:
     for name in _NEVER:
         if stored.get(name):
             raise UnsupportedModelError(f"The setting {name} is unsupported.")

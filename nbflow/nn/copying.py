@@ -73,7 +73,7 @@ def _node(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Node:
     return Node(op, inputs, attrs)
 
 
-def _output(node: Node, position: int, label: str | None) -> Value:
+def _output(node: Node, position: int, label: str | None) -> Any:
     node.outputs[position].label = label
     return node.outputs[position]
 

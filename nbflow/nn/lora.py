@@ -115,7 +115,7 @@ def _adapt(layer: Any, rank: int, scale: float) -> None:
     """Change the layer in place, so that its keys stay and all who share it get the adapter."""
     (inputs, outputs), dtype = layer.weight.sizes, layer.weight.dtype
     bound = 1 / math.sqrt(inputs)
-    layer.__class__ = _with_adapter(type(layer))
+    layer.__class__ = _with_adapter(layer.__class__)
     with ops.device(layer.weight.node.origin.device):
         down = generator().uniform(-bound, bound, (inputs, rank))
         layer.lora_a = ops.variable(down, dtype, "lora_a")

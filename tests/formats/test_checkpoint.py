@@ -97,6 +97,7 @@ def test_the_version_1_file_still_loads_and_resumes():
     assert model.trainer.resume(model.data)["loss"] == pytest.approx(unbroken, rel=1e-4)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on file sizes to set")
 @pytest.mark.parametrize("written", [0, 100, 200_000])
 def test_a_kill_during_a_save_leaves_the_file_before_it(path, written):
     """The kernel kills the process, with SIGXFSZ, once it has written that many bytes."""

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -164,6 +165,7 @@ def test_files_that_are_absent_or_unsafe_are_explained(gpt2):
         nf.models.load(gpt2)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete an open file")
 def test_a_model_outlives_its_replaced_file_and_notices_an_overwritten_one(run, gpt2):
     file = gpt2 / "model.safetensors"
     expected, model = run(nf.models.load(gpt2)(TOKENS)), nf.models.load(gpt2)

@@ -4,6 +4,7 @@ import copy
 import gzip
 import io
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -68,6 +69,7 @@ def test_a_file_that_is_cut_anywhere_is_refused():
             nf.import_onnx(whole[:length])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="It makes a symbolic link")
 def test_external_weights_are_read_only_from_the_models_folder(tmp_path):
     (folder := tmp_path / "model").mkdir()
     path = folder / "m.onnx"

@@ -54,7 +54,7 @@ class ImportedModel(Module):
         self._nodes = model.SerializeToString()
 
     @property
-    def variables(self) -> _Variables:  # type: ignore[override]
+    def variables(self) -> _Variables:
         return _Variables(self._weights, self._paths)
 
     def __call__(self, /, *in_order: Any, **by_name: Any) -> dict[str, Tensor]:

@@ -93,6 +93,8 @@ def upgraded(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
         return model
     try:
         new = version_converter.convert_version(model, OLDEST_OPSET)
+        if _input_ranks(new).items() - _input_ranks(model).items():
+            raise RuntimeError("It would change the shapes of the inputs, as for an old Scan.")
     except (RuntimeError, version_converter.ConvertError, shape_inference.InferenceError) as error:
         raise UnsupportedError(
             f"{name} has opset {version}, and the onnx library cannot upgrade it to "
@@ -107,6 +109,13 @@ def upgraded(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
             if attribute.name == "nearest_mode":
                 attribute.s = OLD_ROUNDING.encode()
     return new
+
+
+def _input_ranks(model: onnx.ModelProto) -> dict[str, int]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return {
+        x.name: len(x.type.tensor_type.shape.dim) for x in model.graph.input if x.name not in stored
+    }
 
 
 def require_support(model: onnx.ModelProto, name: str) -> None:

@@ -66,8 +66,9 @@ def _layer_norm(
 
 def _statistic(x: Tensor) -> Tensor:
     """A running statistic, kept from training: an exporter may merge it with an equal scale."""
-    trained = isinstance(x, Variable) and x.node.attrs["trainable"]
-    return ops.constant(x.initial, x.dtype) if trained else x
+    if isinstance(x, Variable) and x.node.attrs["trainable"]:
+        return ops.constant(x.initial, x.dtype)
+    return x
 
 
 def _batch_norm(
