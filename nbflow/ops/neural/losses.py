@@ -75,6 +75,7 @@ weighted: Elementwise = elementwise(
     scalar=lambda weight, x: scalar.select(scalar.equal(weight, 0), 0, weight * x),
     vjp=lambda g, y, weight, x: (g * where(equal(weight, 0) & isinf(x), 0, x), weighted(weight, g)),
 )
+weighted.expand = lambda weight, x: where(equal(weight, 0), 0, weight * x)  # for ONNX
 
 
 def _has_long_rows(logits: Tensor) -> bool:
