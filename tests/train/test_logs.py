@@ -55,8 +55,9 @@ def test_another_file_is_never_written_over(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("epoch;step;loss\n1;4;0,5", "should be a header with commas"),
-        ("epoch,step,loss\n1,4,high", "In line 2 of .*, loss is 'high'"),
+        ("epoch;step;loss\n1;4;0,5", "loss is '0,5'"),
+        ("My run\nepoch,loss", "Line 1 should be a header"),
+        ("epoch,step,loss\n1,4,high\n2,8,1", "In line 2 of .*, loss is 'high'"),
         ("epoch,step,loss\n1,4", "has 2 cells, not 3"),
         ("epoch,step,loss\n1,4,1\n1,4,1", "In line 3 of .*, the step is not"),
     ],
@@ -65,6 +66,13 @@ def test_a_log_that_cannot_be_read_says_where(tmp_path, text, message):
     (tmp_path / "log.csv").write_text(text)
     with pytest.raises(nf.FormatError, match=message):
         read_history(tmp_path / "log.csv")
+
+
+def test_a_log_that_a_spreadsheet_has_saved(tmp_path):
+    (tmp_path / "log.csv").write_bytes(
+        b"\xef\xbb\xbfEpoch;loss;note\r\n1;0.5;ok\r\n2;0.25;\r\n;;\r\n"
+    )
+    assert read_history(tmp_path / "log.csv") == {"loss": [0.5, 0.25]}
 
 
 def test_show_reaches_the_display_every_few_epochs():

@@ -89,7 +89,9 @@ class CSVLog(_Log):
             logged = read_history(self.path)
         except FormatError:
             return not self.path.stat().st_size
-        return not logged.epoch_ends or is_same_run(logged, history)
+        header = csv_text(logged, 0).partition("\n")[0]
+        unedited = self.path.read_text("utf-8").partition("\n")[0] == header
+        return unedited and (not logged.epoch_ends or is_same_run(logged, history))
 
     def _places_aside(self) -> Iterator[Path]:
         return (self.path.with_stem(f"{self.path.stem}.{n}") for n in itertools.count(1))

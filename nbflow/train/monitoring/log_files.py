@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import os
+import re
 from pathlib import Path
 
 from nbflow.formats import checkpoint_file
@@ -61,17 +62,19 @@ def _from_csv(path: Path) -> History:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise FormatError(f"{path} is neither a checkpoint nor a CSV log in UTF-8.") from None
-    reader = csv.reader(lines)
+    first = next((line for line in lines if line.strip()), "")
+    reader = csv.reader(lines, delimiter=max(",;\t", key=first.count))
     rows = [(reader.line_num, [c.strip() for c in row]) for row in reader if "".join(row).strip()]
     line, header = rows[0] if rows else (1, [])
     places = [name.lower() for name in header]
     if "epoch" not in places:
         raise FormatError(
-            f"{path} is not a CSV log. Line {line} should be a header with commas, such as "
+            f"{path} is not a CSV log. Line {line} should be a header such as "
             f"epoch,step,loss, but is {','.join(header)[:60]!r}."
         )
     counts = {places.index(name) for name in ("epoch", "step") if name in places}
     columns = {n: name for n, name in enumerate(header) if name and n not in counts}
+    columns = {n: name for n, name in columns.items() if not _is_text(rows[1:], n)}
     names = [name for name in columns.values() if not name.startswith("val_")]
     history = History(names, ["loss"] if "loss" in names else names[:1])
     for line, row in rows[1:]:
@@ -85,6 +88,12 @@ def _from_csv(path: Path) -> History:
             raise FormatError(f"In line {line} of {path}, the step is not a count above the last.")
         history.add_row(int(end), values)
     return history
+
+
+def _is_text(rows: list[tuple[int, list[str]]], column: int) -> bool:
+    """Whether a column holds words and no number, as a user's remarks do."""
+    cells = [cell for _, row in rows for cell in row[column : column + 1] if cell]
+    return bool(cells) and not any(re.fullmatch(r"(?i)[-+\d.,e ]+|nan|-?inf", c) for c in cells)
 
 
 def _number(cell: str, name: str, line: int, path: Path) -> float:
