@@ -42,7 +42,7 @@ class FitPlan:
 
     def order_of(self, passes: int) -> Array | None:
         """The rows in the order of the pass that has `passes` others before it."""
-        if not (self.shuffle and self.rows and self.batch_size and self.batch_size < self.rows):
+        if not (self.shuffle and self.rows and self.step_rows and self.step_rows < self.rows):
             return None
         return _shuffled(self.rows, self.seed, passes)
 

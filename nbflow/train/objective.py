@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -13,7 +12,6 @@ from nbflow.ir.habits import misfit
 from nbflow.ir.messages import lines_of, name_of, warn
 from nbflow.ir.traversal import ordered
 from nbflow.nn.keys import variables_by_key
-from nbflow.nn.module import Module
 from nbflow.ops.core import modes
 from nbflow.ops.core.sources import as_tensor, placeholder_op
 from nbflow.ops.core.tensor import Tensor, Variable
@@ -27,7 +25,6 @@ _MOST_REPEATS = 100
 """A step's graph holds a copy of a phase for each repeat."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Phase:
     """A part of each training step: `optimizer` lowers `loss`, `repeat` times, on the step's batch.
 
@@ -40,30 +37,29 @@ class Phase:
     <History of 1 epoch, 1 step: lead -2, follow 9>
     """
 
-    name: str
-    loss: Tensor
-    optimizer: Optimizer
-    variables: Any = None
-    repeat: int = 1
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not self.name:
+    def __init__(
+        self, name: str, loss: Tensor, optimizer: Optimizer, variables: Any = None, repeat: int = 1
+    ) -> None:
+        if not isinstance(name, str) or not name:
             raise misfit("A phase has its name first", 'Write nf.Phase("critic", loss, optimizer).')
-        if isinstance(self.loss, Optimizer):
+        if isinstance(loss, Optimizer):
             raise misfit("The loss comes before the optimiser", "Swap the two.")
-        if isinstance(self.loss, Module) or (callable(self.loss) and self.optimizer is not None):
+        if not isinstance(loss, Tensor):
             raise misfit(
-                f"The loss has to be a tensor, but it is a {type(self.loss).__name__}",
+                f"The loss has to be a tensor, but it is a {type(loss).__name__}",
                 "Call the model on a placeholder, and build the loss from the result: "
                 "loss = nf.softmax_cross_entropy(net(x), y).",
             )
-        if not isinstance(self.optimizer, Optimizer):
-            raise misfit(f"{self.optimizer!r} is not an optimiser", "Write nf.optim.Adam(1e-3).")
-        if not 1 <= (whole_number("repeat", self.repeat, 1) or 0) <= _MOST_REPEATS:
-            raise GraphError(f"repeat is from 1 to {_MOST_REPEATS}, but {self.repeat} was given.")
-        object.__setattr__(self, "repeat", int(self.repeat))
-        if self.variables is not None:
-            object.__setattr__(self, "variables", listed_variables(self.variables))
+        if not isinstance(optimizer, Optimizer):
+            raise misfit(f"{optimizer!r} is not an optimiser", "Write nf.optim.Adam(1e-3).")
+        self.name, self.loss, self.optimizer = name, loss, optimizer
+        self.variables = None if variables is None else listed_variables(variables)
+        self.repeat = whole_number("repeat", repeat, 1) or 1
+        if self.repeat > _MOST_REPEATS:
+            raise GraphError(f"repeat is from 1 to {_MOST_REPEATS}, but {repeat} was given.")
+
+    def __repr__(self) -> str:
+        return f"<Phase {self.name!r} with {self.optimizer!r}, repeat={self.repeat}>"
 
 
 class Objective:
@@ -91,12 +87,13 @@ class Objective:
         """Scalars. A metric with one value for each example is averaged."""
         self._tensors = [*self.logged.values(), *self.updates.values()]
         self.nodes = ordered(self._tensors)
-        self.weights = variables_by_key(list(self.logged.values()))
+        found = variables_by_key(self.logged.values())
+        self.weights = {key: v for key, v in found.items() if v not in averaged}
         """The model's variables by key, with frozen ones and running statistics."""
         known = set(self.weights.values())
-        further = variables_by_key([*self.updates, *self.updates.values()])
+        further = variables_by_key([*self.updates, *self.updates.values(), *found.values()])
         self.further = {key: v for key, v in further.items() if v not in known}
-        """The variables that only the further updates use."""
+        """Moving averages, and the variables that only the further updates use."""
         self.changing = {key: v for key, v in self.weights.items() if not v.frozen}
         self.changing |= {
             f"optimizer/updates/{k}": v for k, v in self.further.items() if v in averaged

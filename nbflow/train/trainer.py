@@ -75,7 +75,6 @@ class Trainer:
         quiet: bool = False,
     ) -> None:
         self.phases = phases = checked_phases(loss, optimizer, variables)
-        self.loss, self.optimizer = phases[0].loss, phases[0].optimizer
         self.session = default_session() if session is None else session
         self.seed, self.quiet = whole_number("seed", seed, 0) or 0, quiet
         accumulate = whole_number("accumulate", accumulate, 1) or 1
@@ -92,6 +91,21 @@ class Trainer:
         self.display = Watcher(None)
         """What shows the fit that is running."""
         self._inputs, self._controls = _NOTHING, Controls(background=False, status="ready")
+
+    @property
+    def loss(self) -> Tensor:
+        """That of the first phase. It is built into the step: for another, make a new trainer."""
+        return self.phases[0].loss
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """That of the first phase."""
+        return self.phases[0].optimizer
+
+    @optimizer.setter
+    def optimizer(self, other: Optimizer) -> None:
+        remedy = "Make a new nf.Trainer on the same loss: it goes on from the present weights."
+        raise misfit("A trainer's optimiser is built into its step", remedy)
 
     @property
     def step(self) -> int:

@@ -1,8 +1,6 @@
 """Data sets of single examples, slow iterables, and data that carries names."""
 
 import collections
-import os
-import signal
 import threading
 import time
 
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from tests.interrupting import press_ctrl_c
 from tests.train.models import ROWS, Model, arrays, assert_same_run, plain_run
 from tests.train.test_data import pairs
 
@@ -87,7 +86,7 @@ def test_a_stop_during_a_slow_generator_loses_no_batch():
     def slow():
         for number, pair in enumerate(pairs()):
             if number == 2:
-                os.kill(os.getpid(), signal.SIGINT)
+                press_ctrl_c()
                 time.sleep(0.6)  # beyond the time that a callback would be given
             yield pair
 

@@ -84,6 +84,21 @@ def test_accumulation_gives_the_gradient_of_the_large_batch(kind, listed):
     np.testing.assert_allclose(nf.run(w), w.initial - slope, rtol=1e-5)
 
 
+def test_a_step_that_takes_all_the_rows_is_the_full_batch():
+    parts, whole = Model(accumulate=4).fit(epochs=3), Model().fit(epochs=3, batch_size=None)
+    assert parts.trainer.history["loss"] == pytest.approx(whole.trainer.history["loss"], rel=1e-5)
+
+
+def test_averages_in_a_metric_are_not_taken_for_the_models_weights(tmp_path):
+    model = Model()
+    ema = optim.EMA(model.net, 0.5)
+    metrics = {"smooth": nf.substitute(model.loss, ema.averages)}
+    trainer = nf.Trainer(model.loss, optim.SGD(), metrics=metrics, updates=ema.updates())
+    assert trainer.variables().keys() == model.net.variables().keys()
+    nf.save(tmp_path / "run", trainer)
+    nf.load(tmp_path / "run", model.net)
+
+
 def test_a_nan_in_an_accumulated_batch_is_traced_to_its_row():
     model = Model(accumulate=2)
     model.data[model.x][33, 2] = np.nan
@@ -164,6 +179,8 @@ MISTAKES = {
     r"fit\({x: inputs, y: targets}": lambda m, adam: m.trainer.fit(*m.data.values()),
     r"evaluate\({x: inputs": lambda m, adam: m.trainer.evaluate(*m.data.values()),
     "Use validation=": lambda m, adam: m.trainer.fit(m.data, validation_data=m.data),
+    "Make a new nf.Trainer": lambda m, adam: setattr(m.trainer, "optimizer", adam),
+    r"optimiser.\n  test_phases.py, line": lambda m, adam: nf.Trainer(m.loss),
     "restore_best=": lambda m, adam: nf.EarlyStopping(restore_best_weights=True),
 }
 

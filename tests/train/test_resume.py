@@ -1,6 +1,5 @@
 """However a fit is cut off, `resume` gives the bits of the unbroken run."""
 
-import os
 import signal
 import threading
 import time
@@ -11,6 +10,7 @@ import pytest
 import nbflow as nf
 from nbflow.train.control.signals import PatientInterrupt
 from nbflow.train.data import sources
+from tests.interrupting import press_ctrl_c
 from tests.train.models import AtStep, Model, arrays, assert_same_run, interrupt, plain_run
 
 
@@ -33,7 +33,7 @@ def test_an_interrupt_is_raised_again_and_resume_finishes(
 
 def interrupted_after(seconds, call):
     """Whether a real SIGINT that is sent after `seconds` cut `call` short."""
-    timer, finished = threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT]), False
+    timer, finished = threading.Timer(seconds, press_ctrl_c), False
     try:
         timer.start()
         call()
@@ -101,7 +101,7 @@ def test_real_interrupts_while_the_step_is_built(backend):
 
 def test_an_interrupt_ends_a_callback_that_hangs():
     def hang(trainer):
-        os.kill(os.getpid(), signal.SIGINT)
+        press_ctrl_c()
         time.sleep(600)
 
     model = Model()

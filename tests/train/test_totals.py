@@ -25,6 +25,7 @@ METRICS = {
     "range": lambda s, y: nf.max(s) - nf.min(s),
     "errors": lambda s, y: nf.sum(nf.not_equal(s > 0, y > 0)),
     "product": lambda s, y: s @ y / y.shape[0],
+    "written out": lambda s, y: nf.sum(s * y) / y.shape[0] + nf.sum(nf.mean(s[:, None], 0)),
     "median": lambda s, y: nf.numpy_op("median", np.median, infer=lambda shape: ())(s),
 }
 
@@ -94,7 +95,15 @@ def test_a_mean_over_tokens_counts_each_token_once():
 def test_a_graph_that_mixes_rows_is_not_cut():
     x, w = nf.placeholder(("time", 2)), nf.variable(1.0)
     _, states = nf.scan(lambda h, row: (h + w * row, h + w * row), nf.zeros(2), x)
-    fetches = [states, nf.softmax(w * x, 0), x @ x.T, nf.sum(x, 0), x[-1], nf.reshape(x.T, -1)]
+    fetches = [
+        states,
+        nf.softmax(w * x, 0),
+        x @ x.T,
+        nf.sum(x, 0),
+        x[-1],
+        nf.arange(x.shape[0]),
+        nf.reshape(x.T, -1),
+    ]
     trainer, data = trainer_of(nf.mean(states)), {x: X[:, :2]}
     got, expected = trainer.predict(fetches, data, batch_size=5), trainer.session.run(fetches, data)
     for one, other in zip(got, expected, strict=True):

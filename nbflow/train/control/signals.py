@@ -71,7 +71,9 @@ class PatientInterrupt:
         with self._insisting:
             if self._heeded:
                 return
-            if hasattr(signal, "pthread_kill"):  # unlike interrupt_main, it also ends a sleep
+            if hasattr(
+                signal, "pthread_kill"
+            ):  # each way is the one that ends a sleep on its system
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             else:
-                _thread.interrupt_main()
+                signal.raise_signal(signal.SIGINT)

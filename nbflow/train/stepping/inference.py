@@ -93,7 +93,9 @@ class Inference:
             return parts[0]
         if not fetch.ndim:
             return np.array(weighted_mean([float(part) for part in parts], sizes))
-        return np.average(stacked, 0, sizes)
+        return np.asarray(
+            np.average(stacked, 0, sizes), fetch.dtype if fetch.dtype.kind == "f" else None
+        )
 
 
 def by_batches(name: str, cause: BaseException) -> str:

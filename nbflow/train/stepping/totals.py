@@ -35,6 +35,7 @@ _REDUCTIONS: dict[str, How] = {
     "mean": "mean",
     "softmax_cross_entropy": "mean",
 }
+_LINEAR = ("add", "subtract", "negative", "cast", "sum", "mean")
 _EMPTY = {"max": -math.inf, "min": math.inf}
 _MOST_PAIRED_ROWS = 20_000
 """For a head that compares every row with every other."""
@@ -113,6 +114,8 @@ class Rows:
             size = node.attrs["size"]
             doubled = dims.substitute(size, {s: dims.as_dim(s) * 2 for s in self._symbols})
             return "sum" if doubled == size * 2 else None if gather else "mean"
+        if node.op.name == "divide" and node.inputs[1].node.op is size_op:  # a mean, written out
+            return "mean" if all(self._how(y, gather) == "sum" for y in node.inputs) else None
         with_rows = [y for y in node.inputs if self.axes(y)]
         if not (static and with_rows):
             return None
@@ -123,6 +126,8 @@ class Rows:
         return how if all(y in self.apart for y in node.inputs if y in self._of_data) else None
 
     def _counted(self, part: Value) -> dims.Dim | None:
+        if part.node.op.name == "divide" and part.node.inputs[1].node.op is size_op:
+            return cast(dims.Dim, part.node.inputs[1].node.attrs["size"])
         operand = next((y for y in part.node.inputs if self.axes(y)), None)
         if operand is None:
             return None
@@ -130,10 +135,12 @@ class Rows:
 
     def _is_linear(self, node: Node) -> bool:
         varying = [x in self._of_data for x in node.inputs]
+        if not any(varying):
+            return not any(y in self._of_data for y in node.outputs)
         if node.op.name in ("multiply", "divide"):
             return varying != [True, True] and not (node.op.name == "divide" and varying[1])
-        linear = node.op.name in ("add", "subtract", "negative") or node.op.kind is Kind.VIEW
-        return linear or not any(varying)
+        exact = node.op.name != "cast" or node.outputs[0].dtype.kind == "f"
+        return exact and (node.op.name in _LINEAR or node.op.kind is Kind.VIEW)
 
 
 class Total:

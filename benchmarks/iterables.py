@@ -1,0 +1,47 @@
+"""Whether the device works while an iterable prepares its next batch.
+
+    python benchmarks/iterables.py [cpu|gpu] [WIDTH]
+
+The iterable sleeps for as long as a step takes. The figure is the time of a fit over it, divided by
+that of a fit over ready batches: 1 if the two overlap wholly, and 2 if they take turns.
+"""
+
+import sys
+import time
+
+import numpy as np
+
+import nbflow as nf
+
+STEPS = 20
+
+
+def ratio(device, width, accumulate):
+    x = nf.placeholder(("batch", width))
+    net = nf.nn.Sequential(
+        *(part for _ in range(4) for part in (nf.nn.Dense(width, width), nf.tanh))
+    )
+    trainer = nf.Trainer(
+        nf.mean(net(x) ** 2),
+        nf.optim.SGD(),
+        accumulate=accumulate,
+        session=nf.Session(device),
+        quiet=True,
+    )
+    batch, count = {x: np.ones((width, width), "float32")}, STEPS * accumulate
+
+    def seconds(pause):
+        began = time.perf_counter()
+        trainer.fit(time.sleep(pause) or batch for _ in range(count))
+        return time.perf_counter() - began
+
+    seconds(0)
+    ready = seconds(0)
+    return seconds(ready / count) / ready
+
+
+if __name__ == "__main__":
+    device = sys.argv[1] if sys.argv[1:] else "cpu"
+    width = int(sys.argv[2]) if sys.argv[2:] else 4096 if device == "gpu" else 512
+    for accumulate in (1, 4):
+        print(f"accumulate={accumulate}: {ratio(device, width, accumulate):.2f}")
