@@ -112,8 +112,8 @@ class Session:
             return self.compile(fetches, updates=updates, training=training)
 
         leaves, structure = trees.flatten(fetches)
-        if updates:
-            leaves += [*updates, *updates.values()]
+        if updates is not None:
+            leaves += [*updates, *updates.values()] if isinstance(updates, Mapping) else [updates]
         for leaf in leaves:
             if not isinstance(leaf, Value):  # an array may have changed by the next call
                 return compiled()(feeds)

@@ -59,6 +59,13 @@ class Step:
                     f"Fetches are tensors, or lists, tuples and dicts of them, but one is {leaf!r}."
                     + "\nCall it on its input, and fetch the result: net(x)." * callable(leaf)
                 )
+        if updates is None and _holds_updates(fetches):
+            warn("These updates are fetched, so they change nothing. Pass them as updates=.")
+        if updates is not None and not isinstance(updates, Mapping):
+            raise DTypeError(
+                f"updates is a dict of variables and their next values, not a "
+                f"{type(updates).__name__}. For an optimiser, pass optimizer.updates(loss)."
+            )
         self.context, self.training, self.clock = context, training, clock
         self.fetches: tuple[Value, ...] = tuple(leaves)
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
@@ -198,6 +205,16 @@ class Step:
             if len(self._subgraphs) > _MOST_SUBGRAPHS:
                 del self._subgraphs[next(iter(self._subgraphs))]
         return subgraph, data, tuple(map(_shape, data))
+
+
+def _holds_updates(fetches: Any) -> bool:
+    """Whether a whole step of an optimiser is among them, as TensorFlow would have it."""
+    if isinstance(fetches, Mapping) and fetches and all(isinstance(k, Variable) for k in fetches):
+        return all(
+            isinstance(y, Tensor) and y.node.origin.role == "update" for y in fetches.values()
+        )
+    parts = fetches.values() if isinstance(fetches, Mapping) else fetches
+    return isinstance(fetches, Mapping | list | tuple) and any(map(_holds_updates, parts))
 
 
 def _next_value(variable: Any, value: Any) -> Value:

@@ -1,7 +1,6 @@
 """Machines that exist on paper, and sessions with several CPU devices."""
 
 import contextlib
-import signal
 import threading
 
 import numpy as np
@@ -11,6 +10,7 @@ from nbflow.backends.cuda.cards import Card
 from nbflow.runtime.config.host import Host
 from nbflow.runtime.config.resolution import resolve
 from nbflow.runtime.config.site import Site
+from tests.interrupting import press_ctrl_c
 
 MIB = 1 << 20
 
@@ -52,7 +52,7 @@ def calling(action, x):
 
 
 def interrupt():
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    press_ctrl_c()
 
 
 def repeat_until_interrupted(seconds, *calls):

@@ -12,7 +12,6 @@ from nbflow.compiler.padding import bounds
 from nbflow.runtime import subgraph
 from nbflow.runtime.feeds.conversion import bind_sizes
 from nbflow.runtime.size_history import FitHistory
-from tests.runtime.machines import calling
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 
@@ -25,7 +24,7 @@ def compiled(monkeypatch):
     def counting(step, sizes, place, targets):
         plan = make_plan(step, sizes, place, targets)
         if all(target.compiled for target in targets.values()):
-            shapes.append(plan.feeds[0].shape)
+            shapes.append(plan.feeds[0].shape if plan.feeds else ())
         return plan
 
     monkeypatch.setattr(subgraph, "make_plan", counting)
@@ -219,14 +218,31 @@ def test_resident_feeds_and_submitted_steps_are_padded_too(session, compiled):
     assert len(compiled) == 2
 
 
+def test_numpy_code_sees_only_the_true_elements(session, compiled):
+    x, shapes = nf.placeholder(("n", 2)), []
+    double = nf.numpy_op("double", lambda a: shapes.append(a.shape) or 2 * a)
+    step = session.compile(nf.sort(double(x), 0))
+    for n in range(1, 6):
+        np.testing.assert_array_equal(step({x: rows(n, 2)}), np.sort(2 * rows(n, 2), 0))
+    assert shapes == [(n, 2) for n in range(1, 6)] and len(compiled) == 2
+
+
+def test_sizes_that_go_together_are_padded_together(session, compiled):
+    past, new, mask = (nf.placeholder((dim,)) for dim in ("past", "new", "total"))
+    step = session.compile(nf.mean(nf.concatenate([past, new]) * mask))
+    for before, added in [(0, 5), *((n, 1) for n in range(5, 20))]:
+        feeds = {past: np.zeros(before), new: np.ones(added), mask: np.ones(before + added)}
+        assert step(feeds) == pytest.approx(added / (before + added))
+    assert len(compiled) == 2
+
+
 def test_one_warning_names_the_dim_and_the_op_that_keep_a_step_compiling(session):
     x = nf.placeholder(("length",))
-    y = calling(lambda: None, x)
-    step = session.compile(y)
+    step = session.compile(nf.sum(nf.constant(np.ones(20))[x.shape[0] :]))
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        for n in range(1, 16):
-            assert step({x: np.ones(n)}).shape == (n,)
+        for n in range(1, 13):
+            assert step({x: np.ones(n)}) == 20 - n
             assert n > 4 or not seen
     (message,) = (str(warning.message) for warning in seen)
-    assert f"dim length, because {y.node.op.name} " in message
+    assert "dim length, because slice " in message and "np.ones(20)" in message

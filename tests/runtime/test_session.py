@@ -231,6 +231,11 @@ def test_habits_of_feeding_work_or_are_explained():
         nf.run(-images, np.ones(2))
     with pytest.raises(nf.DTypeError, match=r"net\(x\)"):
         nf.run(nf.nn.Dense(2, 2))
+    loss, optimizer = nf.variable(1.0) ** 2, nf.optim.Adam(0.1)
+    with pytest.warns(UserWarning, match="as updates="):
+        nf.run([loss, optimizer.updates(loss)])
+    with pytest.raises(nf.DTypeError, match=r"optimizer.updates\(loss\)"):
+        nf.run(loss, updates=optimizer)
     for misuse in lambda m: 1 / m, lambda m: 0.5 * m, lambda m: m**0.5, lambda m: m > 1:
         with pytest.raises(nf.DTypeError, match=r"nf.constant\(x.shape"):
             misuse(images.shape[0])

@@ -6,7 +6,8 @@ feed. Shapes keep their symbols, so the compiler takes the new graph like any ot
 for sizes. The idea is that of XLA's dynamic padder.
 
 Most ops need no change. Those that look along a dynamic axis get a mask (`masks.py`), those that
-place elements by a dynamic size become gathers (`rearranging.py`), and loops skip their padding
-(`control.py`). An op with no rule pins its dims: they cannot be padded. `bounds.py` picks the
-bounds, and weighs the time of one more compilation against that of the wasted work.
+place elements by a dynamic size become gathers (`rearranging.py`), loops skip their padding
+(`control.py`), and NumPy code never sees it (`host.py`). An op with no rule pins its dims: they
+cannot be padded. `bounds.py` picks the bounds, and weighs the time of one more compilation against
+that of the wasted work.
 """

@@ -94,8 +94,9 @@ class PaddedStep:
         pins = {k: node for k in sizes if (node := self._pinned.get(cast(Size, dims.as_dim(k))))}
         wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}})
         found, obstacle = dict(sizes), next(iter(pins.items()), None)
-        if not self._refuser(sizes, wanted):
-            return Bounds(wanted, obstacle)
+        for bounds in wanted, *_in_step(sizes, wanted):
+            if not self._refuser(sizes, bounds):
+                return Bounds(bounds, obstacle)
         for size in sorted({sizes[name] for name in sizes if wanted[name] != sizes[name]}):
             names = [name for name in sizes if sizes[name] == size != wanted[name]]
             top = min(wanted[name] for name in names)
@@ -150,6 +151,14 @@ class PaddedStep:
             if int(dims.substitute(dim, bounds)) < int(dims.substitute(dim, sizes)):
                 return node
         return self._constraints.refuser(bounds)
+
+
+def _in_step(sizes: Sizes, wanted: Sizes) -> list[dict[str, int]]:
+    """Bounds that keep the differences among the largest sizes, as a cache and its mask need."""
+    names = sorted(sizes, key=lambda name: -sizes[name])
+    gap = sum(wanted[name] - sizes[name] for name in names[:1])
+    counts = range(len(names), 1, -1) if gap else ()
+    return [{**sizes, **{name: sizes[name] + gap for name in names[:count]}} for count in counts]
 
 
 def _time(nodes: Iterable[Node], costs: Costs) -> Dim:

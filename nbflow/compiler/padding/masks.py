@@ -26,6 +26,18 @@ Along = tuple[tuple[int, int], ...]
 """Axes, each with the place of its true size in the feed of sizes."""
 
 
+def corner(shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """The index of the true elements in a padded array."""
+    return *map(slice, shape), ...
+
+
+def with_zeros_to(array: Array, shape: tuple[int, ...]) -> Array:
+    """`array`, padded."""
+    padded = np.zeros(shape, array.dtype)
+    padded[corner(array.shape)] = array
+    return padded
+
+
 def _reference(x: Array, sizes: Array, *, along: Along, fill: Any) -> Array:
     masked = x.copy()
     for axis, place in along:
@@ -51,9 +63,13 @@ class TrueSizes:
         """The values whose padding is zero as they are."""
         self._wanted: dict[Value, Along] = {}
 
+    def place(self, dim: Size) -> int:
+        """Where `dim` is in the vector, which grows as more are asked for."""
+        return self.places.setdefault(dim, len(self.places))
+
     def of(self, dim: Size) -> Tensor:
         """The true value of `dim`, as an int64 scalar."""
-        return slice_along(self.vector, 0, self._place(dim), 1).reshape(())
+        return slice_along(self.vector, 0, self.place(dim), 1).reshape(())
 
     def masked(self, x: Value, fill: Any, axes: Iterable[int] | None = None) -> Value:
         """`x` with `fill` in the padding of `axes`, or of all axes."""
@@ -97,10 +113,7 @@ class TrueSizes:
 
     def _along(self, x: Value, axes: Iterable[int]) -> Along:
         dynamic = (axis for axis in axes if isinstance(x.shape[axis], Size))
-        return tuple((axis, self._place(cast(Size, x.shape[axis]))) for axis in dynamic)
-
-    def _place(self, dim: Size) -> int:
-        return self.places.setdefault(dim, len(self.places))
+        return tuple((axis, self.place(cast(Size, x.shape[axis]))) for axis in dynamic)
 
 
 def _padding(x: Value) -> Counter[Size]:

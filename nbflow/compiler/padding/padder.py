@@ -9,6 +9,7 @@ import numpy as np
 
 from nbflow import ops
 from nbflow.compiler.padding.control import padded_control
+from nbflow.compiler.padding.host import on_true_elements
 from nbflow.compiler.padding.masks import TrueSizes
 from nbflow.compiler.padding.rearranging import AS_GATHERS
 from nbflow.compiler.sizes import all_nodes, dynamic_dims, sizes_among
@@ -191,9 +192,13 @@ class _Padder:
             )
         if x.dtype.kind == "f":
             return self.pin(node, inputs)
-        (passes,) = self._built(op.reference, node, inputs) or ()
+        existing = OlderThan(next_serial())
+        (passes,) = self._padded([op.reference(x, **node.attrs)], existing)
         offenders = ops.where(self.true.masked(passes, True), np.nan, ops.cast(x, FLOAT64))
         return [ops.where(ops.isnan(_no_offenders(offenders, check=node)), x, 0)]
+
+    def host(self, node: Node, inputs: Inputs) -> Sequence[Value]:
+        return on_true_elements(node, inputs, self.true)
 
     def control(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         def pad(results: Sequence[Value], true: TrueSizes) -> list[Value]:
@@ -219,6 +224,7 @@ _BY_KIND: dict[Kind, _Rule] = {
     Kind.REDUCTION: _Padder.reduction,
     Kind.CONTRACTION: _Padder.contraction,
     Kind.SCATTER: _Padder.scatter,
+    Kind.HOST: _Padder.host,
     Kind.COMPOSITE: _Padder.composite,
     **dict.fromkeys((Kind.SCAN, Kind.COND, Kind.WHILE), _Padder.control),
 }

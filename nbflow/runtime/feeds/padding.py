@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbflow.compiler.padding.bounds import PaddedStep
+from nbflow.compiler.padding.masks import corner, with_zeros_to
 from nbflow.compiler.sizes import Sizes
 from nbflow.ir import dims
 from nbflow.ir.graph import Value
@@ -33,23 +34,15 @@ class Padding:
     def trimmed(self, fetches: Sequence[Array]) -> list[Array]:
         """The true part of each fetch."""
         return [
-            array if array.shape == shape else array[_corner(shape)].copy()
+            array if array.shape == shape else array[corner(shape)].copy()
             for array, shape in zip(fetches, self._fetches, strict=True)
         ]
 
 
 def _padded(data: Array | VariableBuffer, shape: tuple[int, ...]) -> Array | VariableBuffer:
     array = data.array if isinstance(data, VariableBuffer) else data
-    if array.shape == shape:
-        return data
-    padded = np.zeros(shape, array.dtype)
-    padded[_corner(array.shape)] = on_host(array)
-    return padded
+    return data if array.shape == shape else with_zeros_to(on_host(array), shape)
 
 
 def _shapes(values: Sequence[Value], sizes: Sizes) -> list[tuple[int, ...]]:
     return [tuple([int(dims.substitute(dim, sizes)) for dim in x.shape]) for x in values]
-
-
-def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(map(slice, shape))

@@ -1,0 +1,73 @@
+"""A fit compiles once for its full and short batches, and resumes exactly at changing lengths."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nbflow as nf
+from nbflow.runtime import subgraph
+from tests.train.models import Model
+
+LENGTHS = 37, 37, 90, 37, 12, 90, 55, 37, 90, 90, 21, 37
+
+
+def classifier(backend):
+    nf.seed(0)
+    x, y = nf.placeholder((None, None, 6)), nf.placeholder((None,), "int64")
+    net = nf.nn.Sequential(nf.nn.Dense(6, 16), nf.tanh, nf.nn.Dropout(keep_prob=0.8))
+    loss = nf.softmax_cross_entropy(nf.nn.Dense(16, 3)(nf.mean(net(x), 1)), y)
+    random, rows = np.random.default_rng(0), [*[8] * (len(LENGTHS) - 1), 5]
+    batches = [
+        {x: random.normal(size=(n, length, 6)), y: random.integers(3, size=n)}
+        for n, length in zip(rows, LENGTHS, strict=True)
+    ]
+    return nf.Trainer(loss, nf.optim.Adam(0.01), session=nf.Session(backend), quiet=True), batches
+
+
+def weights(trainer):
+    return np.concatenate([w.ravel() for w in trainer.session.read(trainer.variables().values())])
+
+
+def go_on(backend, folder):
+    trainer, batches = classifier(backend)
+    nf.load(Path(folder) / "run.safetensors", trainer)
+    trainer.resume(batches)
+    np.save(Path(folder) / "weights.npy", weights(trainer))
+
+
+class SaveAfterTwoSteps:
+    """The next batch has an unusual length, which a new process must not take for the usual."""
+
+    def __init__(self, folder):
+        self.path = folder / "run.safetensors"
+
+    def on_step(self, trainer):
+        if trainer.step == 2:
+            nf.save(self.path, trainer)
+
+
+compiled = pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+@compiled
+@pytest.mark.slow
+def test_a_fit_over_changing_lengths_resumes_bit_for_bit_in_a_new_process(backend, tmp_path):
+    trainer, batches = classifier(backend)
+    trainer.fit(batches, epochs=3, callbacks=[SaveAfterTwoSteps(tmp_path)])
+    code = f"from {__name__} import go_on; go_on({backend!r}, {str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "weights.npy"), weights(trainer))
+
+
+@compiled
+def test_a_short_last_batch_costs_no_compilation(session, monkeypatch):
+    plans, make_plan = [], subgraph.make_plan
+    monkeypatch.setattr(subgraph, "make_plan", lambda *given: plans.append(1) or make_plan(*given))
+    model = Model(session, noisy=True, quiet=True)
+    model.trainer.fit(model.data, steps=1, batch_size=16)
+    before = len(plans)
+    model.trainer.fit(model.data, steps=9, batch_size=16)
+    assert 2 in model.trainer.history.batch_sizes and len(plans) == before > 0
