@@ -32,6 +32,8 @@ def name_of(value: Value) -> str:
         and node.origin.source.count(f"{node.op.name}(") == 1
     ):
         return assigned[1]
+    if node.origin.call.removesuffix("_like") in ("zeros", "ones", "full", "eye", "arange"):
+        return f"the {node.origin.call} result"  # their ops, such as broadcast, tell nothing
     return f"the {node.op.name}" if node.op.kind is Kind.INPUT else f"the {node.op.name} result"
 
 

@@ -35,6 +35,7 @@ def p(*shape, dtype=None):
 
 
 MISTAKES = [
+    (lambda: nf.ones((2, 3)) @ nf.eye(2), nf.ShapeError, "the ones result is .* the eye result"),
     (lambda: nf.mean_squared_error(p("n", 1), p("n")), nf.ShapeError, "Reshape one of them"),
     (lambda: nf.sigmoid_cross_entropy(p(4), p(4, 1)), nf.ShapeError, "of one shape"),
     (lambda: p(2) + p(2, dtype="float64"), nf.DTypeError, "nf.cast"),
