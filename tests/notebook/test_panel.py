@@ -144,7 +144,7 @@ def test_the_rest_stays_the_rest():
         press(panel, "Apply")
         whole = sum(limits(session))
         for each in (panel, nf.device_panel(session)):
-            assert controls(each, "memory")[1].label == "the rest"
+            assert "\nthe rest\n" in press(each, "Refresh")
         controls(panel, "memory")[0].value = 256
         press(panel, "Apply")
         assert limits(session) == [256, whole - 256]

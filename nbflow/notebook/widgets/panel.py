@@ -180,8 +180,7 @@ class DevicePanel(widgets.VBox):
         ]
         if section.card:
             stops = sorted({*_SHARES, row.share or _SHARES[0]})
-            shares = [*((f"{100 * share:.4g}%", share) for share in stops), ("any", 0)]
-            parts.append(self._choice("share", shares, row, "share", 140))
+            parts.append(self._choice("share", stops, _percent, row, "share", 140))
         remove = self._button("Remove", lambda: self._remove(section, row))
         remove.disabled = len(section.rows) == 1
         return widgets.HBox([*parts, remove], layout=_WRAP)
@@ -198,17 +197,14 @@ class DevicePanel(widgets.VBox):
 
     def _memory(self, section: Section, row: Row) -> list[Any]:
         """A slider for a device's limit, and a box in which to type one."""
-
-        def stops() -> list[tuple[str, float]]:
-            whole = "the rest" if len(section.rows) > 1 else "no limit"
-            return [*((show_bytes(mb * MIB), mb) for mb in section.limits(row)), (whole, 0)]
+        whole = "the rest" if len(section.rows) > 1 else "no limit"
 
         def typed(change: Any) -> None:
             row.typed = change.new
             with suppress(NbflowError):  # it may be half typed. Apply says what is wrong with it
                 wanted = row.limit_mb = row.wanted_mb()
                 slider.unobserve(slid, "value")
-                slider.options = stops()
+                slider.options = [*section.limits(row), 0]
                 slider.value = wanted or 0
                 slider.observe(slid, "value")
             self._attempt(lambda: _PENDING)
@@ -216,22 +212,29 @@ class DevicePanel(widgets.VBox):
         def slid(change: Any) -> None:
             box.value = ""
 
-        choice = self._choice("memory", stops(), row, "limit_mb", 250)
+        def text(mb: float) -> str:
+            return show_bytes(mb * MIB) if mb else whole
+
+        choice = self._choice("memory", section.limits(row), text, row, "limit_mb", 250)
         slider = choice.children[0]
         box = widgets.Text(row.typed, placeholder="or type MiB", layout={"width": "100px"})
         box.observe(typed, "value")
         slider.observe(slid, "value")
         return [choice, box]
 
-    def _choice(self, label: str, options: list[Any], row: Row, field: str, width: int) -> Any:
-        """A slider whose last stop, 0, stands for `None`.
+    def _choice(
+        self, label: str, stops: list[float], text: Any, row: Row, field: str, width: int
+    ) -> widgets.HBox:
+        """A slider with one more stop, 0, which stands for `None`.
 
-        A label shows its value. Its own read-out can be typed into, but drops what is typed.
+        A label shows `text(value)`. The slider's own read-out can be typed into, to no effect.
         """
         value, layout = getattr(row, field) or 0, {"width": f"{width}px"}
-        slider = widgets.SelectionSlider(options=options, value=value, readout=False, layout=layout)
-        shown = widgets.Label(slider.label, layout={"width": "68px"})
-        widgets.dlink((slider, "label"), (shown, "value"))
+        slider = widgets.SelectionSlider(
+            options=[*stops, 0], value=value, readout=False, layout=layout
+        )
+        shown = widgets.Label(layout={"width": "68px"})
+        widgets.dlink((slider, "value"), (shown, "value"), text)
         self._bound(slider, label, row, field, lambda chosen: chosen or None)
         return widgets.HBox([slider, shown])
 
@@ -250,6 +253,10 @@ class DevicePanel(widgets.VBox):
         button = widgets.Button(description=label, layout={"width": "auto"}, **looks)
         button.on_click(lambda clicked: self._attempt(action))
         return button
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.4g}%" if share else "any"
 
 
 def _menu(label: str, options: Sequence[str], value: str) -> widgets.Dropdown:
