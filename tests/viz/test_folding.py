@@ -1,12 +1,14 @@
 """Big graphs become few boxes, and blocks open on request."""
 
+import re
+
 import numpy as np
 import pytest
 
 import nbflow as nf
 from benchmarks import workloads
 from benchmarks.drawing import chain, fan, tangle
-from tests.viz.graphs import lines, mlp, rnn, texts, titles, transformer
+from tests.viz.graphs import Block, lines, mlp, rnn, texts, titles, transformer
 
 pytest.importorskip("pygraphviz", exc_type=ImportError)
 
@@ -118,3 +120,10 @@ def test_only_blocks_that_are_alike_fold_as_repeats(how, alike):
             h = nf.softmax(h, axis=1 if odd and how == "axis" else 2)
     folded = nf.draw(h, depth=0).folded
     assert folded == (["block x6"] if alike else ["block x3", "block x3#2"])
+
+
+def test_a_large_model_opens_only_as_far_as_fits_a_screen():
+    model = nf.nn.Sequential(nf.nn.Embedding(2**17, 8), *[Block() for _ in range(6)])
+    picture = nf.draw(nf.mean(model(nf.placeholder(("batch", "time"), "int64"))))
+    assert "layers.0: Embedding" in titles(picture) and "query: Dense" not in titles(picture)
+    assert float(re.search(r'height="([\d.]+)pt', picture.svg)[1]) * 4 / 3 < 1080

@@ -11,6 +11,9 @@ from nbflow.viz.graph.outline.outline import Block, Item, ancestors
 COMFORTABLE = 36
 """Blocks open by themselves for as long as the picture stays within this many boxes."""
 
+_LARGE, _OVERVIEW = 10**6, 10
+"""A model with this many parameters gets only this many boxes, so that it fits a screen."""
+
 MOST_BOXES = 300
 """Layout takes much more than twice as long for twice the boxes."""
 
@@ -53,6 +56,7 @@ def fold(root: Block, depth: int | None = None, focus: Item | None = None) -> Fo
     boxes, cramped = Folding(shown).boxes(root), False
     layers: list[Block] = []
     asides: list[Block] = []
+    most = _OVERVIEW if root.parameters >= _LARGE else COMFORTABLE
 
     def opens(blocks: list[Block], room: int) -> bool:
         nonlocal boxes
@@ -74,11 +78,12 @@ def fold(root: Block, depth: int | None = None, focus: Item | None = None) -> Fo
             elif all(map(_is_layer, alike)):
                 layers += alike
             else:
-                opens(alike, COMFORTABLE)
+                the_model = not levels and 2 * alike[0].parameters > root.parameters
+                opens(alike, COMFORTABLE if the_model and alike[0].kind else most)
         level, levels = [block for block in inside if block in shown], levels + 1
-    opens(layers, _ROOM_FOR_DETAIL)
+    opens(layers, min(most, _ROOM_FOR_DETAIL))
     for aside in asides:
-        opens(aside.blocks(), _ROOM_FOR_DETAIL)
+        opens(aside.blocks(), min(most, _ROOM_FOR_DETAIL))
     return Folding(shown, cramped)
 
 
