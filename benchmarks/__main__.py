@@ -9,6 +9,7 @@ from benchmarks import report
 PARTS = {
     "cpu": (
         "steps",
+        "large",
         "start",
         "memory",
         "manners",
@@ -20,8 +21,9 @@ PARTS = {
         "accuracy",
         "sweep",
     ),
-    "gpu": ("steps", "start", "memory", "devices", "fit", "watching", "accuracy"),
+    "gpu": ("steps", "large", "start", "memory", "devices", "fit", "watching", "accuracy"),
 }
+BY_WORKLOAD = ("steps", "large", "start", "memory")
 
 
 def main():
@@ -30,12 +32,12 @@ def main():
         "parts", nargs="*", help=f"any of {', '.join(PARTS['cpu'])}; by default all"
     )
     parser.add_argument("--backend", choices=PARTS, default="cpu")
-    parser.add_argument("--only", nargs="+", help="workloads, for steps, start and memory")
+    parser.add_argument("--only", nargs="+", help="workloads, for steps, large, start and memory")
     given = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     report.describe_machine()
     for part in given.parts or PARTS[given.backend]:
-        workloads = [given.only] if given.only and part in ("steps", "start", "memory") else []
+        workloads = [given.only] if given.only and part in BY_WORKLOAD else []
         importlib.import_module(f"benchmarks.{part}").run(given.backend, *workloads)
     return bool(report.missed)
 

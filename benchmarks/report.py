@@ -1,9 +1,10 @@
 """Printing a measured figure beside its target."""
 
-import os
 import platform
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+
+import psutil
 
 missed = []
 """The names of the targets that did not hold."""
@@ -18,8 +19,10 @@ def check(name, figure, most, detail=""):
 
 
 def describe_machine():
-    cores = len(os.sched_getaffinity(0))
-    print(f"{platform.platform()}, {cores} cores, load average {os.getloadavg()[0]:.2f}")
+    from nbflow.runtime.config.host import usable_cores
+
+    cores, load = usable_cores(), psutil.getloadavg()[0]
+    print(f"{platform.platform()}, {cores} cores, load average {load:.2f}")
 
 
 def fresh_process():

@@ -19,8 +19,9 @@ from benchmarks.relay import TURN_SECONDS, Runner, relay
 from benchmarks.report import check
 from benchmarks.workloads import Nbflow, graph
 from nbflow.ir.traversal import rebuild
-from nbflow.train import loop, steps
+from nbflow.train import loop
 from nbflow.train.monitoring.events import Watcher, watching
+from nbflow.train.stepping import training
 from nbflow.viz.plots import live_fit
 
 SECONDS = 20
@@ -79,7 +80,7 @@ class _Unwatched(_Watched):
     def __init__(self, *run):
         super().__init__(*run)
         self.patches += [
-            mock.patch.object(steps, "_guarding", lambda values: rebuild),
+            mock.patch.object(training, "_guarding", lambda values: rebuild),
             mock.patch.object(loop, "next_due", lambda statistics: math.inf),
         ]
 

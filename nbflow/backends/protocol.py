@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.plan import Target
+from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Task
 from nbflow.ir.types import Array
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from nbflow.backends.host_memory import HostMemory
 from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.plan import Target
+from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Copy, Task, Transfer
 from nbflow.ir.types import Array
 

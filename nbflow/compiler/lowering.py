@@ -3,17 +3,33 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import Buffer, Strided
+from nbflow.compiler.kernels.forwarding import forward_early, forward_late
 from nbflow.compiler.kernels.fusion import VIEWS, Group, fuse
 from nbflow.compiler.kernels.layout import build_kernel
+from nbflow.compiler.kernels.loops import LARGE
+from nbflow.compiler.kernels.merging import merge, share_copies
+from nbflow.compiler.libraries import Form, LibraryOp, as_strided
 from nbflow.compiler.memory.ordering import order
-from nbflow.compiler.memory.recomputing import recompute
-from nbflow.compiler.tasks import Branch, Copy, HostCall, Launch, Repeat, Scatter, Task, While
+from nbflow.compiler.precision import narrow
+from nbflow.compiler.target import Placer, Target
+from nbflow.compiler.tasks import (
+    Branch,
+    Copy,
+    HostCall,
+    Launch,
+    LibraryCall,
+    Repeat,
+    Scatter,
+    Task,
+    While,
+)
 from nbflow.ir import origin
 from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.traversal import inline, ordered, rebuild, rewrite
@@ -22,9 +38,6 @@ from nbflow.ops.core.record import TensorOp, like_first
 from nbflow.ops.core.sources import constant_op, placeholder_op
 from nbflow.ops.core.tensor import Variable
 from nbflow.ops.shapes.gather_scatter import gather_op
-
-Placer = Callable[[Node], str]
-"""Names the device of a node."""
 
 _OPAQUE = (Kind.SCATTER, Kind.SCAN, Kind.COND, Kind.WHILE, Kind.HOST)
 
@@ -36,12 +49,14 @@ _tokens = itertools.count(1)
 class Lowering:
     """Builds the tasks of one plan, and keeps what they share."""
 
-    def __init__(self, compiled: bool) -> None:
-        self._compiled = compiled
+    def __init__(self, targets: Mapping[str, Target]) -> None:
+        self._targets = targets
+        self._compiled = all(target.compiled for target in targets.values())
         self.variables: dict[Variable, Buffer] = {}
         self.checks: dict[int, Node] = {}
         """The check that each token stands for."""
         self.statuses: dict[str, Buffer] = {}
+        self._copies: dict[tuple[Value, str], Value] = {}
 
     def status(self, device: str) -> Buffer:
         """Where a failed check on `device` leaves its token and the offending element."""
@@ -61,24 +76,56 @@ class Lowering:
         results = _materialise(results) if self._compiled else list(results)
         nodes = ordered(results, given)
         dense = {*results, *(x for node in nodes if node.op.kind in _OPAQUE for x in node.inputs)}
+        uses = Counter([*results, *given, *(x for node in nodes for x in node.inputs)])
         buffers = dict(given)
         tasks: list[Task] = []
         units: Sequence[Group | Node] = fuse(nodes, results, place) if self._compiled else nodes
         for unit in units:
             if isinstance(unit, Group):
                 device = place(unit.nodes[0])
-                report = self._reporter(device)
-                kernel = build_kernel(unit, device, buffers, dense, report)
-                tasks.append(Launch(device, tuple(unit.nodes), kernel))
+                tasks += self._targets[device].by_library(
+                    self._launch(unit, device, buffers, dense)
+                )
+            elif isinstance(unit.op, LibraryOp):
+                tasks += self._library_call(unit, place(unit), buffers)
             else:
-                tasks += self._lower_node(unit, place(unit), buffers)
+                tasks += self._lower_node(unit, place(unit), buffers, uses)
         for value in dict.fromkeys(results):
             if value.node.op.kind is Kind.INPUT:  # it may be overwritten before it is read
                 source = buffers[value]
                 buffers[value] = _temporary(value, source.device)
                 tasks.append(Copy(source.device, (value.node,), [source], [buffers[value]]))
         outputs = [buffers[value] for value in results]
-        return recompute(order(tasks, outputs), set(outputs)), outputs
+        return _with_less_traffic(order(tasks, outputs), set(outputs)), outputs
+
+    def _launch(
+        self, group: Group, device: str, buffers: dict[Value, Buffer], dense: Container[Value]
+    ) -> Launch:
+        kernel = build_kernel(group, device, buffers, dense, self._reporter(device))
+        return Launch(device, tuple(group.nodes), kernel)
+
+    def _library_call(self, node: Node, device: str, buffers: dict[Value, Buffer]) -> list[Task]:
+        """The call, after a row-major copy of each operand that it cannot read where it is."""
+        tasks: list[Task] = []
+
+        def operand(x: Value, form: Form) -> Strided:
+            found = as_strided(x, buffers)
+            if found is not None and form.accepts(found):
+                return found
+            if self._copies.get((x, device)) not in buffers:
+                with origin.inheriting(node.origin):
+                    copy = _copy_op(x)
+                group = Group(copy.node)
+                group.take(copy.node, stored=True, row_width=None)
+                tasks.append(self._launch(group, device, buffers, {copy}))
+                self._copies[x, device] = copy
+            return Strided.whole(buffers[self._copies[x, device]])
+
+        function = node.attrs["function"]
+        inputs = list(map(operand, node.inputs, function.inputs))
+        buffers.update({y: _temporary(y, device) for y in node.outputs})
+        outputs = [Strided.whole(buffers[y]) for y in node.outputs]
+        return [*tasks, LibraryCall(device, (node,), function, inputs, outputs)]
 
     def _reporter(self, device: str) -> Callable[[Node], tuple[Buffer, Buffer]]:
         def report(check: Node) -> tuple[Buffer, Buffer]:
@@ -88,7 +135,9 @@ class Lowering:
 
         return report
 
-    def _lower_node(self, node: Node, device: str, buffers: dict[Value, Buffer]) -> list[Task]:
+    def _lower_node(
+        self, node: Node, device: str, buffers: dict[Value, Buffer], uses: Counter[Value]
+    ) -> list[Task]:
         first = node.outputs[0]
         if isinstance(first, Variable):
             buffers[first] = self.variable(first, device)
@@ -103,6 +152,9 @@ class Lowering:
         inputs = [buffers[x] for x in node.inputs]
         if not self._compiled or node.op.kind is Kind.HOST:
             return [HostCall(device, (node,), inputs, outputs)]
+        spare = node.op.kind is Kind.SCATTER and uses[node.inputs[0]] == 1
+        if spare and node.inputs[0].node.op.kind is Kind.ELEMENTWISE and inputs[0].device == device:
+            outputs[0] = buffers[first] = inputs[0]  # nothing else needs the old table
         lower = {
             Kind.SCATTER: self._scatter,
             Kind.SCAN: self._scan,
@@ -121,7 +173,7 @@ class Lowering:
         self, node: Node, device: str, ins: list[Buffer], outs: list[Buffer]
     ) -> list[Task]:
         table, rows, updates = ins
-        tasks: list[Task] = [Copy(device, (node,), [table], outs)]
+        tasks: list[Task] = [] if table is outs[0] else [Copy(device, (node,), [table], outs)]
         if updates.size and table.size:
             tasks.append(Scatter(device, (node,), outs[0], rows, updates, node.attrs["add"]))
         return tasks
@@ -156,6 +208,18 @@ class Lowering:
         body.append(Copy(device, (node,), results, outs))
         start = Copy(device, (node,), ins[: len(outs)], outs)
         return [start, While(device, (node,), predicate, test, body)]
+
+
+def _with_less_traffic(tasks: list[Task], results: set[Buffer]) -> list[Task]:
+    """The passes over large buffers. Each of the first two makes openings for the other."""
+    large = (buffer.size >= LARGE for task in tasks for buffer in task.writes + task.reads)
+    if not any(isinstance(task, LibraryCall) for task in tasks) and not any(large):
+        return tasks
+    better = share_copies(tasks, results)
+    for _ in range(3):
+        better = forward_early(merge(better), results, partly=False)
+    better = forward_early(narrow(better, results), results, partly=True)
+    return merge(forward_late(order(better, results), results))
 
 
 def _counted_body(scan: Node) -> Function:

@@ -7,25 +7,35 @@ from typing import Any
 
 import numpy as np
 
-from nbflow.ir import dims
+from nbflow.compiler.target import Placer, Target
 from nbflow.ir.errors import FedShapeError, ShapeError
 from nbflow.ir.graph import Function, Kind, Node, Value, next_serial
-from nbflow.ir.traversal import OlderThan, RewriteRule, evaluate, functions, rebuild, rewrite
+from nbflow.ir.traversal import (
+    OlderThan,
+    RewriteRule,
+    evaluate,
+    functions,
+    rebuild,
+    resized,
+    rewrite,
+)
 from nbflow.ops.core.sources import full, uniform_value, zeros
 from nbflow.transforms.pruning import prune
 
 
 def rewrite_everywhere(values: Sequence[Value], new_rule: Callable[[], RewriteRule]) -> list[Value]:
     """Rewrite a graph and the bodies of its loops and branches, each with a rule of its own."""
-    rule = new_rule()
+    return rewrite(values, _with_bodies(new_rule(), new_rule))
 
+
+def _with_bodies(rule: RewriteRule, new_rule: Callable[[], RewriteRule]) -> RewriteRule:
     def with_bodies(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         bodies = {name: _rewrite_body(f, new_rule) for name, f in functions(node).items()}
         if bodies:
             node = Node(node.op, node.inputs, {**node.attrs, **bodies})
         return rule(node, inputs)
 
-    return rewrite(values, with_bodies)
+    return with_bodies
 
 
 def _rewrite_body(body: Function, new_rule: Callable[[], RewriteRule]) -> Function:
@@ -36,29 +46,36 @@ def _rewrite_body(body: Function, new_rule: Callable[[], RewriteRule]) -> Functi
 def specialise(values: Sequence[Value], sizes: Mapping[str, int]) -> list[Value]:
     """Put in the sizes that were fed. Each op's `infer` runs again, and now checks numbers."""
 
-    def fill(attr: Any) -> Any:
-        if isinstance(attr, dims.Size):
-            return dims.substitute(attr, sizes)
-        if isinstance(attr, Function):
-            filled = specialise([*attr.parameters, *attr.results], sizes)
-            split = len(attr.parameters)
-            return Function(tuple(filled[:split]), tuple(filled[split:]))
-        if type(attr) is tuple:
-            items = tuple(map(fill, attr))
-            return attr if all(map(lambda a, b: a is b, items, attr)) else items
-        return attr
-
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        attrs = {name: fill(attr) for name, attr in node.attrs.items()}
-        changed = any(attrs[name] is not attr for name, attr in node.attrs.items())
         try:
-            return rebuild(node, inputs, attrs if changed else None)
+            return rebuild(node, inputs, resized(node, sizes))
         except FedShapeError:
             raise
         except ShapeError as error:
             raise FedShapeError(f"{error}\nFound at the fed sizes, in {node.origin}") from None
 
     return rewrite(values, rule) if sizes else list(values)
+
+
+def claim(values: Sequence[Value], place: Placer, targets: Mapping[str, Target]) -> list[Value]:
+    """Let the target of each node replace it, before it is expanded. See `Target.implements`."""
+
+    def inside(body: Function, outer: Node) -> Function:
+        # A loop or a branch runs whole on one device. A composite's body takes its place.
+        where = place if outer.op.kind is Kind.COMPOSITE else lambda node: place(outer)
+        return body._replace(results=tuple(claim(body.results, where, targets)))
+
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if bodies := {name: inside(body, node) for name, body in functions(node).items()}:
+            return rebuild(node, inputs, {**node.attrs, **bodies})
+        new = rebuild(node, inputs)
+        if node.op.kind not in (Kind.COMPOSITE, Kind.SCATTER, Kind.HOST):
+            return new
+        if any(0 in x.shape for x in (*inputs, *new)):
+            return new
+        return targets[place(node)].implements(new[0].node) or new
+
+    return rewrite(values, rule)
 
 
 def expand(values: Sequence[Value]) -> list[Value]:
@@ -70,9 +87,10 @@ def expand(values: Sequence[Value]) -> list[Value]:
             return [zeros(y.shape, y.dtype)]
         if op.kind in (Kind.REDUCTION, Kind.CONTRACTION) and 0 in inputs[0].shape:
             return [full(y.shape, int(bool(op.scalar and op.scalar() == "mul")), y.dtype)]
-        return _apply(op.expand, node, inputs, rule) or rebuild(node, inputs)
+        return _apply(op.expand, node, inputs, everywhere) or rebuild(node, inputs)
 
-    return rewrite_everywhere(values, lambda: rule)
+    everywhere = _with_bodies(rule, lambda: rule)
+    return rewrite(values, everywhere)
 
 
 def simplify(values: Sequence[Value]) -> list[Value]:

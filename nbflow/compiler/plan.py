@@ -2,38 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.hoisting import hoist
-from nbflow.compiler.lowering import Lowering, Placer
+from nbflow.compiler.libraries import DeclinedError
+from nbflow.compiler.lowering import Lowering
 from nbflow.compiler.memory.arena import Arena, plan_memory
-from nbflow.compiler.passes import OPTIMISATIONS, specialise
+from nbflow.compiler.memory.in_place import update_in_place
+from nbflow.compiler.memory.recomputing import recompute
+from nbflow.compiler.passes import OPTIMISATIONS, claim, specialise
 from nbflow.compiler.step_graph import StepGraph
+from nbflow.compiler.target import Placer
+from nbflow.compiler.target import Target as Target
 from nbflow.compiler.tasks import Commit, Task, Transfer
 from nbflow.compiler.transfers import insert_transfers
 from nbflow.ir import dims
 from nbflow.ir.graph import Node
 from nbflow.ir.messages import shape_error
 from nbflow.ops.core.tensor import Variable
-
-
-class Target:
-    """What the compiler needs to know about a kind of device."""
-
-    compiled = True
-    """If not, the graph is left as it is, and every node is one `HostCall`."""
-
-    slack = 0
-    """See `plan_memory`."""
-
-    longest_segment = 2 * 10**10
-    """The most work in one segment. An interrupt has to wait for a segment to end."""
-
-    def refine(self, task: Task) -> Sequence[Task]:
-        """Tasks with the same effect that suit the device better. See `splitting.py`."""
-        return [task]
 
 
 @dataclass(eq=False)
@@ -58,13 +47,20 @@ def make_plan(
     step: StepGraph, sizes: Mapping[str, int], place: Placer, targets: Mapping[str, Target]
 ) -> Plan:
     """Specialise, optimise, fuse, order, refine and assign buffers."""
-    compiled = all(target.compiled for target in targets.values())
-    values = specialise([*step.feeds, *step.results], sizes)
-    for optimise in OPTIMISATIONS if compiled else ():
-        values = optimise(values)
-    step = step.with_values(values)
+    step = step.with_values(specialise([*step.feeds, *step.results], sizes))
+    if not all(target.compiled for target in targets.values()):
+        return _lowered(step, place, targets)
+    whole = recompute([*step.feeds, *step.results])
+    while True:
+        values = claim(whole, place, targets)
+        for optimise in OPTIMISATIONS:
+            values = optimise(values)
+        with contextlib.suppress(DeclinedError):  # the target will not claim that op again
+            return _lowered(step.with_values(values), place, targets)
 
-    lowering = Lowering(compiled)
+
+def _lowered(step: StepGraph, place: Placer, targets: Mapping[str, Target]) -> Plan:
+    lowering = Lowering(targets)
     feeds = {x: Buffer(x.sizes, x.dtype, place(x.node), "feed", x) for x in step.feeds}
     tasks, results = lowering.lower(step.results, feeds, place)
     fetches = results[: len(step.fetches)]
@@ -72,7 +68,8 @@ def make_plan(
 
     placed = insert_transfers([*tasks, *commits])
     commits = [task for task in placed if isinstance(task, Commit)]
-    tasks = _refined([task for task in placed if not isinstance(task, Commit)], targets)
+    tasks = [task for task in placed if not isinstance(task, Commit)]
+    tasks = _refined(update_in_place(tasks, commits, fetches, targets), targets)
 
     sent = [buffer for task in tasks if isinstance(task, Transfer) for buffer in task.sources]
     lasting = [*feeds.values(), *fetches, *sent]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import Buffer, Strided
 from nbflow.compiler.kernels.kernel import Access, Kernel
+from nbflow.compiler.libraries import LibraryFunction
 from nbflow.ir.graph import Node
 from nbflow.ir.scalar import Scalar
 
@@ -64,39 +65,30 @@ class Launch(Task):
         return self.kernel.work
 
 
-class Matrix(NamedTuple):
-    """An operand of a `Gemm`: rows that are `pitch` elements apart, or if `transposed`, columns."""
-
-    buffer: Buffer
-    offset: int
-    transposed: bool
-    pitch: int
-    batch_stride: int
-
-
 @dataclass(eq=False)
-class Gemm(Task):
-    """`c = a @ b`, `batch` times, by a BLAS library. a is (m, k), b is (k, n), c is row-major."""
+class LibraryCall(Task):
+    """A function that is not generated from the graph, such as one of cuBLAS's or cuDNN's."""
 
-    a: Matrix
-    b: Matrix
-    c: Buffer
-    batch: int
-    m: int
-    n: int
-    k: int
+    function: LibraryFunction
+    inputs: list[Strided]
+    outputs: list[Strided]
+    workspace: list[Buffer] = field(default_factory=list)
+    """Scratch memory, which the target adds. It is planned and charged like any other buffer."""
 
     @property
     def reads(self) -> list[Buffer]:
-        return [self.a.buffer, self.b.buffer]
+        return [operand.buffer for operand in self.inputs]
 
     @property
     def writes(self) -> list[Buffer]:
-        return [self.c]
+        return [*(operand.buffer for operand in self.outputs), *self.workspace]
 
     @property
     def work(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return self.function.work
+
+
+Gemm = LibraryCall
 
 
 @dataclass(eq=False)
@@ -141,6 +133,20 @@ class Commit(Copy):
     """The copy of new values into their variables: all of it, or none if `status` holds a fault."""
 
     status: Buffer
+    kernels: list[Kernel] = field(default_factory=list)
+    """Updates that are written in place. None reads what another part of the commit writes."""
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [Launch(self.device, self.nodes, kernel) for kernel in self.kernels]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [*self.sources, *(buffer for launch in self.launches for buffer in launch.reads)]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [*self.targets, *(buffer for launch in self.launches for buffer in launch.writes)]
 
 
 @dataclass(eq=False)
@@ -232,11 +238,13 @@ def with_buffers(part: Any, replacement: Callable[[Buffer, Buffer], Buffer]) -> 
 
     if isinstance(part, Buffer):
         return replacement(part, part)
+    if isinstance(part, Strided):
+        return part._replace(buffer=with_buffers(part.buffer, replacement))
     if isinstance(part, Kernel):
         return Kernel(part.outer, part.inner, tuple(part.rewritten(move).values()))
     if isinstance(part, list):
         return [with_buffers(item, replacement) for item in part]
     if isinstance(part, Task):
-        fields = {name: with_buffers(field, replacement) for name, field in vars(part).items()}
+        fields = {name: with_buffers(item, replacement) for name, item in vars(part).items()}
         return replace(part, **fields)
     return part

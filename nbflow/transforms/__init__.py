@@ -7,6 +7,7 @@ from nbflow.transforms.inspection import inspect
 from nbflow.transforms.jacobians import hessian, hvp, jacobian
 from nbflow.transforms.mapping import vmap
 from nbflow.transforms.numpy_ops import numpy_op
+from nbflow.transforms.recomputation import recompute
 from nbflow.transforms.scans import scan
 from nbflow.transforms.substitution import substitute
 from nbflow.transforms.tangents import jvp
@@ -22,6 +23,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "numpy_op",
+    "recompute",
     "scan",
     "substitute",
     "vmap",

@@ -23,6 +23,8 @@ _WORTH_COMPACTING = 128
 _ALWAYS_WORTH_COMPACTING = 512
 """How often each element has to be used for a copy to pay."""
 
+_MUCH_LARGER = 16
+
 _FAR_APART = 512
 """Loads that are a multiple of this many bytes apart compete for a small part of the cache."""
 
@@ -38,6 +40,11 @@ def packed(launch: Launch, processor: Processor) -> list[Launch]:
     lanes = lanes_for(kernel, processor)
     # The side whose axis is fastest in the result also gives plain stores.
     columns = max((0, 1), key=lambda s: (own[s][-1].size > lanes // 2, own[s][-1].number))
+    # A large factor that would have to be transposed is better streamed past a copy of a small one.
+    wide, narrow = own[columns], own[1 - columns]
+    across = all(product.args[columns].payload.address.stride(axis) != 1 for axis in wide)
+    if across and narrow[-1].size >= lanes and count(wide) >= _MUCH_LARGER * count(narrow):
+        columns = 1 - columns
     copies = []
     for side in (columns, 1 - columns):
         factor, reuse = product.args[side], count(own[1 - side])

@@ -9,6 +9,9 @@ from nbflow.ir.types import BOOL, UINT8, DType
 
 _LANES = 16
 
+_LONG = 1 << 24
+"""Elements from which a scatter looks for an interrupt at every row."""
+
 
 def print_scatter(dtype: DType, height: int, width: int, count: int, add: bool) -> FunctionText:
     """`%args` holds the addresses of the table (height, width), the rows and the updates."""
@@ -22,6 +25,8 @@ def print_scatter(dtype: DType, height: int, width: int, count: int, add: bool) 
         return f"ptr {pointer}, align {stored.itemsize}"
 
     def one_row(number: Reg, _: list[Reg]) -> list[Reg]:
+        if count * width > _LONG:
+            text.return_if_stopped()
         given = text.value(f"load i64, ptr {text.pure(f'getelementptr i64, ptr {rows}, {number}')}")
         row = compute(text, lambda r: scalar.minimum(scalar.maximum(r, 0), height - 1), given)
 

@@ -8,7 +8,7 @@ from nbflow.backends.cpu.packing import packed
 from nbflow.backends.cpu.processor import Processor
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.splitting import split_reduction
-from nbflow.compiler.plan import Target
+from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Launch, Task
 
 _LONGEST_REDUCTION = 2048

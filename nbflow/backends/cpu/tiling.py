@@ -69,7 +69,12 @@ def lanes_for(kernel: Kernel, processor: Processor) -> int:
 
 def choose_tiling(kernel: Kernel, processor: Processor) -> Tiling:
     """The candidate with the lowest estimated cost."""
-    return min(_candidates(kernel, processor), key=lambda tiling: cost(kernel, tiling))
+    usable = (t for t in _candidates(kernel, processor) if not (kernel.in_place and _overlaps(t)))
+    return min(usable, key=lambda tiling: cost(kernel, tiling))
+
+
+def _overlaps(tiling: Tiling) -> bool:
+    return bool(tiling.axis.size % (tiling.lanes * tiling.vectors))
 
 
 def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -16,21 +15,29 @@ from nbflow.backends.cuda import uploads
 from nbflow.backends.cuda.cards import Card
 from nbflow.backends.cuda.codegen import nvrtc
 from nbflow.backends.cuda.codegen.launches import Grid
-from nbflow.backends.cuda.codegen.routines import calls_for
+from nbflow.backends.cuda.codegen.routines import WrittenCall, calls_for
 from nbflow.backends.cuda.driver import Context, Library, checked, owned_by
 from nbflow.backends.cuda.graphs import Recorder
+from nbflow.backends.cuda.libraries.function import Handles
 from nbflow.backends.cuda.schedule import all_grids, schedule
-from nbflow.backends.cuda.target import BlasCall, CudaTarget, Loop
+from nbflow.backends.cuda.target import CudaTarget, Loop
 from nbflow.backends.protocol import DeviceArray, Segment
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.plan import Target
-from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, Repeat, Scatter, Task, walk
+from nbflow.compiler.target import Target
+from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, LibraryCall, Repeat, Scatter, Task
 from nbflow.ir.types import Array
 
 _SMALL_UPLOAD = 1 << 20
 
-_libraries: weakref.WeakValueDictionary[tuple[int, str], Library] = weakref.WeakValueDictionary()
-"""By architecture and entry point. Graphs keep theirs loaded, and `_recent` a few more."""
+_NATIVE = (Launch, LibraryCall, WrittenCall, Scatter, Copy, Commit, Repeat, Loop, Branch)
+
+_BRANCHES_FROM = 12080
+"""The first driver whose graphs have a conditional node with two bodies: CUDA 12.8."""
+
+_libraries: weakref.WeakValueDictionary[tuple[int, bool, str], Library] = (
+    weakref.WeakValueDictionary()
+)
+"""By architecture, exactness and entry point. Graphs keep theirs loaded, and `_recent` more."""
 
 _recent: deque[Library] = deque(maxlen=64)
 
@@ -47,12 +54,13 @@ class CudaBackend:
         part: tuple[float, float] | None = None,
         precision: str = "float32",
     ) -> None:
-        self._card, self._precision = card, precision
+        self._card, self._exact = card, precision != "bfloat16"
         self._context = Context(card.number, part)
         self._stream = self._context.stream(priority)
         self._recording = self._context.stream(priority)
+        self._handles = Handles(self._context, self._recording)
         # The whole card sets the tiles, so that a share changes no bit of a result.
-        self.target: Target = CudaTarget(card.multiprocessors, precision)
+        self.target: Target = CudaTarget(card.multiprocessors, precision, self._handles)
 
     def allocate(self, nbytes: int) -> DeviceArray:
         with cupy.cuda.Device(self._card.number):
@@ -92,11 +100,13 @@ class CudaBackend:
 
     def runs(self, task: Task) -> bool:
         # A `While` is left to the runtime, so that one that never ends can be interrupted.
-        native = type(task) in (Launch, BlasCall, Scatter, Copy, Commit, Repeat, Loop, Branch)
+        if type(task) is Branch and checked(cu.cuDriverGetVersion()) < _BRANCHES_FROM:
+            return False
+        native = type(task) in _NATIVE
         return native and all(map(self.runs, task.children))
 
     def source(self, task: Task) -> str | None:
-        if not isinstance(task, Launch | Scatter):
+        if not isinstance(task, Launch | WrittenCall | Scatter):
             return None
         return calls_for(task, self._card.multiprocessors)[0].routine.source
 
@@ -108,24 +118,17 @@ class CudaBackend:
         with self._context:
             libraries = self._loaded(list(all_grids(stages)))
             kernels = {name: library.kernels[name] for name, library in libraries.items()}
-            blas = self._blas if any(isinstance(task, BlasCall) for task in walk(tasks)) else None
-            recorder = Recorder(self._context, self._recording, kernels, addresses, blas)
+            recorder = Recorder(self._context, self._recording, kernels, addresses, self._handles)
             return _Graph(recorder.executable(stages), self._context, self._stream, libraries)
 
-    @functools.cached_property
-    def _blas(self) -> Any:
-        from nbflow.backends.cuda.blas import Blas
-
-        return Blas(self._recording, self._precision)
-
     def _loaded(self, grids: list[Grid]) -> dict[str, Library]:
-        architecture = self._context.architecture
-        found = {grid.name: _libraries.get((architecture, grid.name)) for grid in grids}
-        for module in nvrtc.build((grid for grid in grids if not found[grid.name]), architecture):
+        kind = self._context.architecture, self._exact
+        found = {grid.name: _libraries.get((*kind, grid.name)) for grid in grids}
+        for module in nvrtc.build((grid for grid in grids if not found[grid.name]), *kind):
             library = Library(*module)
             _recent.append(library)
             for name in module.names:
-                found[name] = _libraries[architecture, name] = library
+                found[name] = _libraries[*kind, name] = library
         return {name: library for name, library in found.items() if library}
 
     def _move(self, target: int, source: int, nbytes: int) -> None:

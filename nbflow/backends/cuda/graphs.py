@@ -11,10 +11,11 @@ from cuda.bindings import driver as cu
 from nbflow.backends.cuda.codegen.c_text import THREADS
 from nbflow.backends.cuda.codegen.launches import Grid
 from nbflow.backends.cuda.driver import Context, checked
+from nbflow.backends.cuda.libraries.function import Handles, launcher
 from nbflow.backends.cuda.schedule import Stage
-from nbflow.backends.cuda.target import BlasCall, Loop
+from nbflow.backends.cuda.target import Loop
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.tasks import Branch, Commit, Repeat
+from nbflow.compiler.tasks import Branch, Commit, LibraryCall, Repeat
 
 _add_node = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # CUDA 13 dropped the suffix
 _CONDITIONAL = cu.CUgraphConditionalNodeType
@@ -35,8 +36,7 @@ class Recorder(NamedTuple):
     stream: Any
     kernels: Mapping[str, Any]
     addresses: Mapping[Buffer, int]
-    blas: Any
-    """A `Blas` on the same stream, if the stages need one."""
+    handles: Handles
 
     def executable(self, stages: Sequence[Stage]) -> Any:
         graph = checked(cu.cuGraphCreate(0))
@@ -72,10 +72,8 @@ class Recorder(NamedTuple):
                     after = [_End(end.node, False) for end in after] if steps else after
                     after = self._stages(graph, stage.bodies[0], after)
                 return after
-            case BlasCall():
-                nodes = self._capture(
-                    graph, after, lambda: self.blas.multiply(task, self.addresses)
-                )
+            case LibraryCall():
+                nodes = self._capture(graph, after, launcher(task, self.handles, self.addresses))
                 return [_End(node, False) for node in nodes]
         return _joined([self._launch(graph, grid, after) for grid in stage.grids]) or after
 

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from nbflow.backends.cuda.codegen import routines
 from nbflow.backends.cuda.codegen.launches import Grid, side_by_side
 from nbflow.backends.cuda.hazards import dependencies, direct
-from nbflow.backends.cuda.target import BlasCall, Loop
+from nbflow.backends.cuda.target import Loop
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.tasks import Branch, Repeat, Task
+from nbflow.compiler.tasks import Branch, LibraryCall, Repeat, Task
 
 _SMALL_WORK = 2 * 10**7
 """Up to here, a task takes about as long as starting it does."""
@@ -63,7 +63,7 @@ def _groups(tasks: Sequence[Task], before: list[set[int]]) -> list[list[int]]:
             heights[earlier] = max(heights[earlier], heights[number] + 1)
     groups: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     for number, task in enumerate(tasks):
-        alone = task.bodies or isinstance(task, BlasCall) or task.work > _SMALL_WORK
+        alone = task.bodies or isinstance(task, LibraryCall) or task.work > _SMALL_WORK
         groups[-heights[number], number if alone else -1].append(number)
     return [groups[key] for key in sorted(groups)]
 
@@ -74,7 +74,7 @@ def _grids(tasks: list[Task], multiprocessors: int) -> list[Grid]:
             batches = [[routines.choose_branch(predicate)]]
         case Loop(counter=counter, count=count):
             batches = [[routines.start_loop(counter, count)], [routines.continue_loop(counter)]]
-        case Repeat() | BlasCall():
+        case Repeat() | LibraryCall():
             batches = []
         case _:
             batches = [[c for task in tasks for c in routines.calls_for(task, multiprocessors)]]

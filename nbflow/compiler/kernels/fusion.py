@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from nbflow.compiler.kernels.loops import LARGE
 from nbflow.ir import scalar
 from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.index import ZERO, Axis, Index, Position, count, ravel, unravel
@@ -100,7 +101,7 @@ class Group:
             self._must_load.add(read.value)
         return Scalar("read", read.value.dtype, tuple(args), read)
 
-    def take(self, node: Node, stored: bool, row_width: int | None) -> bool:
+    def take(self, node: Node, stored: bool, row_width: float | None) -> bool:
         """Compute `node` here if no work repeats. `row_width` is that of a reduction behind it."""
         (value,) = node.outputs
         if value in self._must_load or len(self.nodes) >= _MOST_NODES:
@@ -124,7 +125,7 @@ class Group:
             self.stored.append(value)
         return True
 
-    def _settle_rows(self, others: list[Axis], row_width: int | None) -> bool:
+    def _settle_rows(self, others: list[Axis], row_width: float | None) -> bool:
         """Make `others` the inner axes, for a value that is repeated along them."""
         if self.inner is not None or row_width != count(others) or row_width > _WIDEST_ROW:
             return False
@@ -136,7 +137,7 @@ class Group:
             return True
         if any(other.op.kind is Kind.CONTRACTION for other in [node, *self.nodes]):
             return False
-        return count(self.inner) == _reduction_width(node) <= _WIDEST_ROW
+        return count(self.inner) == _row_width(node) <= _WIDEST_ROW
 
     def _reduces_columns(self) -> bool:
         reductions = (node for node in self.nodes if node.op.kind is Kind.REDUCTION)
@@ -233,16 +234,20 @@ def fuse(
     return units[::-1]
 
 
-def _reduction_width(node: Node) -> int:
-    return math.prod(node.inputs[0].sizes[axis] for axis in node.attrs["axes"])
+def _row_width(node: Node) -> float:
+    """How many elements a reduction takes in. A large batch counts as too wide to be a row,
+    since its few columns would leave most threads idle."""
+    sizes, axes = node.inputs[0].sizes, node.attrs["axes"]
+    over_batch = axes[0] == 0 and math.prod(sizes) >= LARGE
+    return math.inf if over_batch else math.prod(sizes[axis] for axis in axes)
 
 
-def _row_widths(nodes: Sequence[Node]) -> dict[Node, int]:
+def _row_widths(nodes: Sequence[Node]) -> dict[Node, float]:
     """For each reduction, and each element-wise function of one, how many elements it reduces."""
     widths = {}
     for node in nodes:
         if node.op.kind is Kind.REDUCTION:
-            widths[node] = _reduction_width(node)
+            widths[node] = _row_width(node)
         elif node.op.kind is Kind.ELEMENTWISE:
             for x in map(underlying, node.inputs):
                 if x.node in widths and math.prod(x.sizes) == math.prod(node.outputs[0].sizes):

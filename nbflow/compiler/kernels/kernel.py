@@ -14,6 +14,7 @@ Beside the primitives of `nbflow.ir.scalar`, a kernel has:
     store(value, offset?)      an `Access`
     reduce(x)                  with the payload "add", "mul", "max" or "min"
     reduce(a, b)               with the payload "dot": the sum of a * b, which may use `fma`
+    narrow(x)                  x rounded to bfloat16, and still a float32
     require(ok, x, token)      is x. Where `ok` is false and the status buffer of its `Access` still
                                holds 0, it puts there the int64 token, and then x as a float64
 """
@@ -28,7 +29,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import BFLOAT16, Buffer
 from nbflow.ir.index import Axis, Index, count
 from nbflow.ir.scalar import Scalar, const
 from nbflow.ir.types import BOOL, INT64, DType
@@ -49,11 +50,16 @@ class Phase(NamedTuple):
 
 
 def load(buffer: Buffer, address: Index, *args: Scalar) -> Scalar:
-    return Scalar("load", buffer.dtype, args, Access(buffer, address))
+    return Scalar("load", buffer.element_type, args, Access(buffer, address))
 
 
 def store(buffer: Buffer, address: Index, value: Scalar, *offset: Scalar) -> Scalar:
-    return Scalar("store", buffer.dtype, (value, *offset), Access(buffer, address))
+    return Scalar("store", buffer.element_type, (value, *offset), Access(buffer, address))
+
+
+def as_stored(value: Scalar, buffer: Buffer) -> Scalar:
+    """What a load gives after `value` has been stored in `buffer`."""
+    return Scalar("narrow", value.dtype, (value,)) if buffer.dtype == BFLOAT16 else value
 
 
 def guard_of(access: Scalar) -> Scalar | None:
@@ -111,7 +117,7 @@ def _payload_key(code: Scalar) -> Hashable:
 
 @dataclass(eq=False)
 class Kernel:
-    """Axes are listed from the slowest to the fastest. No buffer is both read and written."""
+    """Axes go from the slowest to the fastest. Only a commit's kernels write what they read."""
 
     outer: tuple[Axis, ...]
     inner: tuple[Axis, ...]
@@ -149,6 +155,12 @@ class Kernel:
         return next((code for code in self.reductions if code.payload == "dot"), None)
 
     @property
+    def in_place(self) -> bool:
+        """Whether it writes a buffer that it reads. It must then visit each position only once."""
+        read = {code.payload.buffer for code in self.loads}
+        return any(code.payload.buffer in read for code in self.stores)
+
+    @property
     def rows(self) -> int:
         return count(self.outer)
 
@@ -171,7 +183,7 @@ class Kernel:
         for code in self.code:
             payload = _payload_key(code)
             if isinstance(payload, Access):
-                payload = parameter[payload.buffer], payload.address
+                payload = parameter[payload.buffer], payload.buffer.dtype.char, payload.address
             rows.append((code.op, code.dtype.char, payload, *[place[arg] for arg in code.args]))
         return self.outer, self.inner, tuple(rows)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from nbflow.compiler.kernels.kernel import Kernel, index_of
-from nbflow.ir.index import ZERO, Axis, Index
+from nbflow.ir.index import ZERO, Axis, Index, unravel
+
+LARGE = 1 << 18
+"""Elements from which a pass over a buffer takes longer than starting a kernel."""
 
 
 def normalise(kernel: Kernel) -> Kernel:
@@ -38,6 +41,28 @@ def split_axis(kernel: Kernel, axis: Axis, size: int) -> tuple[Kernel, Axis, Axi
         return tuple(new for old in axes for new in ((slow, fast) if old == axis else (old,)))
 
     return Kernel(replaced(kernel.outer), replaced(kernel.inner), tuple(moved.values())), slow, fast
+
+
+def position_at(
+    stored: Index, axes: Sequence[Axis], address: Index, *, exactly: bool = False
+) -> dict[Axis, Index] | None:
+    """The position on `axes` at which `stored` equals `address`, if `stored` is dense in them.
+
+    With `exactly`, `address` has to be dense too, so that it reaches each position once.
+    """
+    if not _is_dense(stored) or {*stored.terms} != {*axes} or (exactly and not _is_dense(address)):
+        return None
+    slow_first = sorted(axes, key=lambda axis: -stored.terms[axis])
+    return dict(zip(slow_first, unravel(address, [a.size for a in slow_first]), strict=True))
+
+
+def _is_dense(address: Index) -> bool:
+    reached = 1
+    for term, stride in sorted(address.terms.items(), key=lambda item: item[1]):
+        if not isinstance(term, Axis) or stride != reached:
+            return False
+        reached *= term.size
+    return address.offset == 0
 
 
 def step(index: Index, axis: Axis) -> int:

@@ -1,14 +1,17 @@
-"""Taking one launch apart into several tasks. Back ends choose when, in `Target.refine`."""
+"""Taking one launch apart into several tasks. Each back end's `Target` chooses when."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Callable
 
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import Buffer, Strided
 from nbflow.compiler.kernels.kernel import Kernel, load, store
-from nbflow.compiler.kernels.loops import normalise
-from nbflow.compiler.tasks import Gemm, Launch, Matrix, Task
-from nbflow.ir.index import Axis, Index, count, ravel
+from nbflow.compiler.kernels.loops import normalise, step
+from nbflow.compiler.libraries import LibraryFunction
+from nbflow.compiler.tasks import Launch, LibraryCall, Task
+from nbflow.ir.index import Axis, Index, count, ravel, row_major
 from nbflow.ir.scalar import Scalar
 
 
@@ -56,35 +59,78 @@ def split_reduction(launch: Launch, parts: int) -> list[Launch]:
     return [dataclasses.replace(launch, kernel=normalise(each)) for each in kernels]
 
 
-def as_gemm(launch: Launch) -> list[Task] | None:
-    """A product as a BLAS call and then its epilogue, if its operands are plain matrices."""
+def split_rows(launch: Launch, most_work: int) -> list[Launch]:
+    """The launch in stretches of its slowest axis, each with about `most_work` or less."""
+    kernel = launch.kernel
+    if kernel.work <= most_work or not kernel.outer:
+        return [launch]
+    axis, *rest = kernel.outer
+    length = max(1, axis.size * most_work // kernel.work)
+    parts = []
+    for start in range(0, axis.size, length):
+        part = Axis(axis.number, min(length, axis.size - start))
+        moved = kernel.reindexed({axis: Index.of(part) + start})
+        shorter = Kernel(tuple(_real([part, *rest])), kernel.inner, tuple(moved.values()))
+        parts += split_rows(dataclasses.replace(launch, kernel=shorter), most_work)
+    return parts
+
+
+def as_matrix_product(
+    launch: Launch, function: Callable[..., LibraryFunction]
+) -> list[Task] | None:
+    """A product as a call of `function(batch, m, n, k)`, and then its epilogue.
+
+    The operands are (batch, m, k) and (batch, k, n), each stored by rows or by columns. A factor
+    that is neither is copied first, unless that would enlarge it, as a convolution's windows would.
+    """
     kernel, product = launch.kernel, launch.kernel.product
     if product is None or product.dtype.kind != "f":
         return None
     if any(factor.op != "load" or factor.args for factor in product.args):
         return None
-    for first, second in (product.args, product.args[::-1]):
-        batch, rows, columns = product_axes(kernel, first, second)
-        if len(batch + rows + columns) != len(kernel.outer) or kernel.outer[-1:] == tuple(
-            rows[-1:]
-        ):
-            continue
-        a = _matrix(first, batch, rows, list(kernel.inner))
-        b = _matrix(second, batch, list(kernel.inner), columns)
-        if a is None or b is None:
-            return None
-        sizes = count(batch), count(rows), count(columns)
-        at = _flat(batch + rows + columns)
-        only = kernel.stores[0]
-        bare = len(kernel.stores) == 1 and only.args == (product,) and only.payload.address == at
-        c = only.payload.buffer if bare else _scratch(launch, sizes, product)
-        gemm = Gemm(launch.device, launch.nodes, a, b, c, *sizes, kernel.width)
-        if bare:
-            return [gemm]
-        new = kernel.replacing({product: load(c, at)})
-        epilogue = Kernel.of(kernel.outer, (), [new[code] for code in kernel.stores])
-        return [gemm, dataclasses.replace(launch, kernel=normalise(epilogue))]
-    return None
+    first, second = product.args
+    batch, rows, columns = product_axes(kernel, first, second)
+    if len(batch + rows + columns) != len(kernel.outer):
+        return None
+    if kernel.outer[-1:] == tuple(rows[-1:]):
+        first, second, rows, columns = second, first, columns, rows
+    tasks: list[Task] = []
+    operands = []
+    for factor, groups in (
+        (first, [batch, rows, list(kernel.inner)]),
+        (second, [batch, list(kernel.inner), columns]),
+    ):
+        matrix = _matrix(factor, groups)
+        if matrix is None:
+            if math.prod(map(count, groups)) > factor.payload.buffer.size:
+                return None
+            copy, plain = packed(launch, factor, _in_memory_order(factor, groups))
+            tasks.append(copy)
+            matrix = _matrix(plain, groups)
+        assert matrix is not None
+        operands.append(matrix)
+    sizes = count(batch), count(rows), count(columns)
+    at = _flat(batch + rows + columns)
+    only = kernel.stores[0]
+    bare = len(kernel.stores) == 1 and only.args == (product,) and only.payload.address == at
+    c = only.payload.buffer if bare else _scratch(launch, sizes, product)
+    results = [Strided(c, 0, sizes, row_major(sizes))]
+    call = function(*sizes, kernel.width)
+    tasks.append(LibraryCall(launch.device, launch.nodes, call, operands, results))
+    if bare:
+        return tasks
+    new = kernel.replacing({product: load(c, at)})
+    epilogue = Kernel.of(kernel.outer, (), [new[code] for code in kernel.stores])
+    return [*tasks, dataclasses.replace(launch, kernel=normalise(epilogue))]
+
+
+def packed(launch: Launch, factor: Scalar, axes: list[Axis]) -> tuple[Launch, Scalar]:
+    """A launch that copies what a load reads into the order of `axes`, and the load of the copy."""
+    shape = tuple(axis.size for axis in axes)
+    source = factor.payload.buffer
+    copy = Buffer(shape, source.dtype, launch.device, value=source.value)
+    kernel = normalise(Kernel.of(axes, (), [store(copy, _flat(axes), factor)]))
+    return dataclasses.replace(launch, kernel=kernel), load(copy, _flat(axes))
 
 
 def product_axes(kernel: Kernel, a: Scalar, b: Scalar) -> tuple[list[Axis], ...]:
@@ -96,17 +142,27 @@ def product_axes(kernel: Kernel, a: Scalar, b: Scalar) -> tuple[list[Axis], ...]
     )
 
 
-def _matrix(factor: Scalar, *groups: list[Axis]) -> Matrix | None:
+def _matrix(factor: Scalar, groups: list[list[Axis]]) -> Strided | None:
     buffer, address = factor.payload
     batch, down, across = (_joint_stride(address, axes) for axes in groups)
     if batch is None or down is None or across is None:
         return None
-    height, width = count(groups[1]), count(groups[2])
+    _, height, width = shape = tuple(map(count, groups))
     if (across == 1 or width == 1) and (down >= width or height == 1):
-        return Matrix(buffer, address.offset, False, max(down, width), batch)
+        return Strided(buffer, address.offset, shape, (batch, max(down, width), 1))
     if (down == 1 or height == 1) and (across >= height or width == 1):
-        return Matrix(buffer, address.offset, True, max(across, height), batch)
+        return Strided(buffer, address.offset, shape, (batch, 1, max(across, height)))
     return None
+
+
+def _in_memory_order(factor: Scalar, groups: list[list[Axis]]) -> list[Axis]:
+    """The batch, and then rows and columns in the order that keeps neighbours together."""
+
+    def nearest(axes: list[Axis]) -> int:
+        return min((step(factor.payload.address, axis) for axis in axes), default=0)
+
+    slow, fast = sorted(groups[1:], key=nearest, reverse=True)
+    return [*groups[0], *slow, *fast]
 
 
 def _joint_stride(address: Index, axes: list[Axis]) -> int | None:

@@ -2,7 +2,8 @@
 
 Tasks come in depth-first order, which computes a value shortly before it is needed. On top of that,
 a task that frees at least as much as it allocates runs as soon as it can. This is what lets the
-gradient of a layer's weights release that layer's activations during the backward pass.
+gradient of a layer's weights release that layer's activations during the backward pass. The
+remaining readers of a large buffer each count as freeing their share of it.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.kernels.loops import LARGE
 from nbflow.compiler.tasks import Task
 
 
@@ -32,7 +34,8 @@ def order(tasks: Sequence[Task], results: Iterable[Buffer]) -> list[Task]:
     freeable = writer.keys() - set(results)
 
     def pays_off(task: Task) -> bool:
-        freed = sum(b.nbytes for b in reads[task] if b in freeable and len(readers[b]) == 1)
+        counted = (b for b in reads[task] if len(readers[b]) == 1 or b.size >= LARGE)
+        freed = sum(b.nbytes / len(readers[b]) for b in counted if b in freeable)
         return freed >= sum(buffer.nbytes for buffer in task.writes)
 
     done: dict[Task, None] = {}
@@ -48,6 +51,6 @@ def order(tasks: Sequence[Task], results: Iterable[Buffer]) -> list[Task]:
             candidates += followers[task]
             for buffer in reads[task]:
                 del readers[buffer][task]
-                if len(readers[buffer]) == 1:
+                if len(readers[buffer]) == 1 or buffer.size >= LARGE:
                     candidates += readers[buffer]
     return list(done)

@@ -1,76 +1,79 @@
-"""Computing a large value a second time, instead of keeping it from one use to a much later one.
-
-A gelu's gradient keeps its input until the backward pass, and the next layer's keeps its output.
-The output can be had again from the input for one element-wise kernel, so only the input stays.
-"""
+"""The compiler's half of `nf.recompute`: the backward pass gets its own copy of marked nodes."""
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
-from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.kernels.kernel import Kernel, in_order, load, store
-from nbflow.compiler.kernels.loops import normalise
-from nbflow.compiler.tasks import Launch, Task, with_buffers
-from nbflow.ir.scalar import Scalar
+from nbflow.ir import origin
+from nbflow.ir.graph import Function, Kind, Node, Value
+from nbflow.ir.traversal import functions, ordered, rebuild, rewrite
+from nbflow.ops.core.record import TensorOp, like_first
+from nbflow.transforms.recomputation import region_of
 
-_LARGE = 1 << 20
-"""Bytes from which the memory is worth a kernel."""
+after = TensorOp("after", Kind.VIEW, like_first, scalar=lambda position, source: position)
+"""Its first operand, as a new value. What is built on it merges with no earlier node, and is
+computed after the second operand."""
 
-_MUCH_LATER = 8
-"""In tasks."""
+_NOT_COPIED = (Kind.INPUT, Kind.FORMULA, Kind.HOST)
 
 
-def recompute(tasks: Sequence[Task], results: Container[Buffer]) -> list[Task]:
-    """`tasks`, with at most one value of each kernel computed again before its late readers."""
-    tasks = list(tasks)
-    uses: defaultdict[Buffer, list[int]] = defaultdict(list)
-    for time, task in enumerate(tasks):
-        for buffer in dict.fromkeys(task.writes + task.reads):
-            uses[buffer].append(time)
+def recompute(values: Sequence[Value]) -> list[Value]:
+    """`values`, with gradients that read copies of what `nf.recompute` has marked."""
+    nodes = ordered(values)
+    arriving: dict[object, Value] = {}  # the gradient that reaches each region first
+    for node in nodes:
+        if node.origin.role == "gradient" and (region := region_of(node)):
+            for x in node.inputs:
+                outside = x.node.origin.role == "gradient" and region_of(x.node) is not region
+                if outside and x.node.inputs:
+                    arriving.setdefault(region, x)
+    if not arriving and not any(map(functions, nodes)):
+        return list(values)
+    new: dict[Value, Value] = {}
+    copies: dict[object, dict[Value, Value]] = {region: {} for region in arriving}
 
-    def late_uses(buffer: Buffer) -> list[int]:
-        """Those after its longest rest, if that is long and they can all read a copy instead."""
-        times = uses[buffer]
-        if buffer.nbytes < _LARGE or buffer in results or len(times) < 2:
-            return []
-        gap, resumed = max((b - a, b) for a, b in itertools.pairwise(times))
-        late = times[times.index(resumed) :]
-        movable = all(
-            isinstance(tasks[time], Launch) and tasks[time].device == buffer.device for time in late
-        )
-        return late if movable and gap >= _MUCH_LATER else []
+    def copy_of(x: Value, region: object) -> Value:
+        known = copies[region]
+        for node in ordered([x], _Outside(region, known)):
+            with origin.inheriting(node.origin):
+                for y in node.inputs:
+                    if y not in known:
+                        known[y] = after(new[y], new[arriving[region]]) if y.ndim else new[y]
+                inputs = [known[y] for y in node.inputs]
+                again = Node(node.op, inputs, new[node.outputs[0]].node.attrs).outputs
+            known.update(zip(node.outputs, again, strict=True))
+        return known[x]
 
-    added: defaultdict[int, list[Task]] = defaultdict(list)
-    for task in tasks:
-        if not isinstance(task, Launch):
-            continue
-        for dropped, kept in itertools.permutations(task.kernel.stores, 2):
-            old = dropped.payload.buffer
-            late = late_uses(old)
-            if late and late[0] <= uses[kept.payload.buffer][-1] and _follows(dropped, kept):
-                new = dataclasses.replace(old)
-                again = _again(task.kernel, dropped, kept, new)
-                added[late[0]].append(Launch(task.device, task.nodes[:1], again))
-                for time in late:
-                    tasks[time] = with_buffers(tasks[time], {old: new}.get)
-                break
-    return [each for time, task in enumerate(tasks) for each in (*added[time], task)]
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        region = region_of(node) if node.origin.role == "gradient" else None
+        if region in arriving and arriving[region] in new:
+            pairs = zip(node.inputs, inputs, strict=True)
+            inputs = tuple(copy_of(old, region) if _is_in(old, region) else x for old, x in pairs)
+        bodies = {name: _inside(body) for name, body in functions(node).items()}
+        changed = any(body != node.attrs[name] for name, body in bodies.items())
+        outputs = rebuild(node, inputs, {**node.attrs, **bodies} if changed else None)
+        new.update(zip(node.outputs, outputs, strict=True))
+        return outputs
 
-
-def _follows(dropped: Scalar, kept: Scalar) -> bool:
-    """Whether one store's value is plain arithmetic on another's."""
-    source = kept.args[0]
-    between = in_order(dropped.args, lambda code: () if code is source else code.args)
-    impure = ("load", "reduce", "require", "index")
-    plain = all(code is source or code.op not in impure for code in between)
-    return plain and source in between and dropped.payload.buffer.size == kept.payload.buffer.size
+    # Each region's gradient comes before the rest of its backward pass, whatever that reads.
+    return rewrite([*arriving.values(), *values], rule)[len(arriving) :]
 
 
-def _again(kernel: Kernel, dropped: Scalar, kept: Scalar, target: Buffer) -> Kernel:
-    value = kernel.replacing({kept.args[0]: load(*kept.payload)})[dropped.args[0]]
-    axes = [axis for axis in kernel.outer + kernel.inner if axis in kernel.varies[dropped]]
-    return normalise(Kernel.of(axes, (), [store(target, dropped.payload.address, value)]))
+def _inside(body: Function) -> Function:
+    return body._replace(results=tuple(recompute(body.results)))
+
+
+def _is_in(x: Value, region: object) -> bool:
+    node = x.node
+    copied = node.origin.role == "forward" and node.op.kind not in _NOT_COPIED
+    return copied and region_of(node) is region
+
+
+class _Outside:
+    """The values at which copying stops: those of other regions, and those that have a copy."""
+
+    def __init__(self, region: object, copied: dict[Value, Value]) -> None:
+        self._region, self._copied = region, copied
+
+    def __contains__(self, x: object) -> bool:
+        return x in self._copied or not (isinstance(x, Value) and _is_in(x, self._region))

@@ -7,8 +7,12 @@ windows, with the channels last in memory.
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
+import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +25,11 @@ from nbflow.ir.types import Array, Type
 from nbflow.ops.algebra.products import contract
 from nbflow.ops.core.promotion import promote
 from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.sources import zeros
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.families import composite
 from nbflow.ops.neural.windows import Slide, bordered, counts, per_axis, slides, windows
-from nbflow.ops.shapes.slicing import pad_op, slice_op
+from nbflow.ops.shapes.slicing import pad_op, slice_along, slice_op
 from nbflow.ops.shapes.views import flip, moveaxis
 
 Slides = tuple[Slide, ...]
@@ -110,20 +115,59 @@ def _correlated(x: Tensor, w: Tensor, filter_letters: str, along: Slides, groups
     return moveaxis(_merged(y, len(along) + 1), -1, 1)
 
 
+class _Phase(NamedTuple):
+    """The elements `start`, `start + stride`, ... of one axis of a transposed convolution."""
+
+    start: int
+    taps: range
+    """The elements of the filter that reach them."""
+    slide: Slide
+    """How those taps, flipped, go over the operand. Negative padding cuts it."""
+
+
+def _phases(slide: Slide, length: int) -> Iterator[_Phase]:
+    stride, dilation, before = slide.stride, slide.dilation, int(slide.border(length)[0])
+    shared = math.gcd(stride, dilation)
+    for start in range(min(stride, length)):
+        meeting = (
+            k for k in range(int(slide.size)) if (start + before - k * dilation) % stride == 0
+        )
+        for first in itertools.islice(meeting, 1):
+            taps = range(first, int(slide.size), stride // shared)
+            dense = Slide(len(taps), 1, dilation // shared)
+            front = (taps[-1] * dilation - start - before) // stride
+            needed = len(range(start, length, stride)) + int(dense.reach) - 1
+            back = needed - front - int(slide.places(length))
+            yield _Phase(start, taps, dense._replace(padding=(front, back)))
+
+
 def _expand_transpose(y: Tensor, w: Tensor, *, along: Slides, groups: int, sizes: Any) -> Tensor:
-    """A convolution of `y`, spread out by the stride, with the filters flipped."""
-    starts, steps, shape, cuts, kept = [0, 0], [1, 1], [*y.sizes[:2]], [0, 0], [*y.sizes[:2]]
-    for slide, n in zip(along, sizes, strict=True):
-        before, after = (int(slide.reach - 1 - side) for side in slide.border(n))
-        cuts.append(max(-before, 0))  # padding wider than a filter gives results that reach nothing
-        kept.append(n + slide.reach - 1)
-        starts.append(before + cuts[-1])
-        steps.append(slide.stride)
-        shape.append(cuts[-1] + kept[-1] + max(-after, 0))
-    spread = pad_op(y, starts=tuple(starts), steps=tuple(steps), shape=tuple(shape), fill=0)
-    spread = slice_op(spread, starts=tuple(cuts), steps=(1,) * y.ndim, shape=tuple(kept))
-    dense = tuple(slide._replace(stride=1) for slide in along)
-    return _correlated(spread, flip(w, range(2, w.ndim)), "gco", dense, groups)
+    """With a stride of 2, the even and the odd elements of the result meet different taps.
+
+    So each such phase is a convolution of its own, with stride 1, and nothing is multiplied by 0.
+    """
+    shape, parts = (y.shape[0], w.shape[1] * groups, *sizes), []
+    for phases in itertools.product(*map(_phases, along, sizes)):
+        starts, taps, dense = zip(*phases, strict=True)
+        own = slice_op(
+            w,
+            starts=(0, 0, *(each.start for each in taps)),
+            steps=(1, 1, *(each.step for each in taps)),
+            shape=(*w.shape[:2], *map(len, taps)),
+        )
+        part = _correlated(_refitted(y, dense), flip(own, range(2, w.ndim)), "gco", dense, groups)
+        steps = (1, 1, *(slide.stride for slide in along))
+        parts.append(pad_op(part, starts=(0, 0, *starts), steps=steps, shape=shape, fill=0))
+    return functools.reduce(operator.add, parts) if parts else zeros(shape, y.dtype)
+
+
+def _refitted(x: Tensor, along: Slides) -> Tensor:
+    """`bordered` for padding that may be negative."""
+    sides: list[Any] = [slide.padding for slide in along]
+    x = bordered(x, [Slide(1, padding=(max(front, 0), max(back, 0))) for front, back in sides])
+    for axis, (front, back) in enumerate(sides, 2):
+        x = slice_along(x, axis, max(-front, 0), x.shape[axis] + min(front, 0) + min(back, 0))
+    return x
 
 
 def _expand_filters(x: Tensor, y: Tensor, *, along: Slides, groups: int) -> Tensor:

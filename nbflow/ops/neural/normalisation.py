@@ -18,6 +18,7 @@ from nbflow.ops.elementwise.arithmetic import square
 from nbflow.ops.elementwise.elementary import sqrt
 from nbflow.ops.elementwise.logic import equal, isfinite, where
 from nbflow.ops.families import composite
+from nbflow.ops.shapes.views import expand_dims
 
 Ints = tuple[int, ...]
 
@@ -30,11 +31,23 @@ def _count(x: Tensor, axes: Ints) -> dims.Dim:
     return dims.count(x.shape[axis] for axis in axes)
 
 
+squared_deviations_op = composite(
+    "squared_deviations",
+    infer=reduced_type,
+    reference=lambda x, axes: np.square(_centred_array(x, axes)).sum(axes),
+    expand=lambda x, axes: reductions.sum(square(_centred(x, axes)), axes),
+    # Deviations add up to 0, so no gradient goes through the mean. That saves a pass over `x`.
+    vjp=lambda g, y, x, axes: spread(2 * g, x, axes) * _centred(x, axes),
+)
+
+
 def var(x: Any, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The variance over `axis`: the sum of squared deviations, over their number less `ddof`."""
     (x,) = promote("var", [x], "float")
-    degrees = dims.larger(_count(x, several_axes("var", x, axis)) - ddof, 0)
-    return reductions.sum(square(_centred(x, axis)), axis, keepdims) / degrees
+    axes = tuple(sorted(several_axes("var", x, axis)))
+    total = squared_deviations_op(x, axes=axes)
+    degrees = dims.larger(_count(x, axes) - ddof, 0)
+    return (expand_dims(total, axes) if keepdims else total) / degrees
 
 
 def std(x: Any, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:

@@ -16,6 +16,7 @@ from nbflow.ir.graph import Kind, Value
 from nbflow.ir.index import Position
 from nbflow.ir.messages import shape_error
 from nbflow.ir.types import Array, Type
+from nbflow.ops.core.batching import along_axes
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.families import composite
@@ -125,6 +126,7 @@ windows_op: TensorOp = TensorOp(
         x.take(_taps(slide, slide.places(x.shape[axis])), axis), axis + 1, -1
     ),
     scalar=_locate,
+    batch=along_axes,
     vjp=lambda g, y, x, axis, slide: overlap_op(g, axis=axis, slide=slide, length=x.shape[axis]),
 )
 """The windows along one axis. What is in each of them is a new last axis."""
@@ -138,7 +140,7 @@ def _overlap(x: Array, *, axis: int, slide: Slide, length: int) -> Array:
 
 
 def _expand_overlap(x: Tensor, *, axis: int, slide: Slide, length: int) -> Tensor:
-    shape, count, size = x.shape[:-1], x.shape[axis], x.sizes[-1]
+    shape, count, size = x.shape[:-1], x.shape[axis], int(x.shape[-1])
 
     def placed(part: Tensor, start: int, step: int) -> Tensor:
         starts, steps = (

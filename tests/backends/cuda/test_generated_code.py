@@ -6,21 +6,22 @@ import nbflow as nf
 from benchmarks import workloads
 from nbflow.backends.cuda.hazards import direct
 from nbflow.backends.cuda.schedule import all_grids, schedule
-from nbflow.backends.cuda.target import BlasCall, CudaTarget, Loop
+from nbflow.backends.cuda.target import CudaTarget, Loop
 from nbflow.compiler.plan import make_plan
 from nbflow.compiler.step_graph import StepGraph, cut_out
-from nbflow.compiler.tasks import While, walk
+from nbflow.compiler.tasks import HostCall, LibraryCall, While, walk
+from tests.backends.large_models import MODELS, built
 from tests.ops import table
 from tests.ops.test_table import with_derivatives
 
 MULTIPROCESSORS = 132
 
 
-def planned(feeds, fetches, updates=None, sizes=None):
+def planned(feeds, fetches, updates=None, sizes=None, precision="float32"):
     """The tasks of a step on a GPU, and made-up addresses for its buffers."""
     whole = StepGraph(tuple(feeds), tuple(fetches), updates or {})
     step = cut_out(whole, training=True, clock=nf.variable(0, "int64"), stand_ins={})
-    targets = {"gpu:0": CudaTarget(MULTIPROCESSORS, "float32")}
+    targets = {"gpu:0": CudaTarget(MULTIPROCESSORS, precision)}
     plan = make_plan(step, sizes or {}, lambda node: "gpu:0", targets)
     addresses = dict(plan.arenas["gpu:0"].offsets)
     for number, home in enumerate([*plan.variables.values(), *plan.statuses], 1):
@@ -35,8 +36,16 @@ def training_step(name):
 
 
 def grids_of(tasks, addresses):
-    flat = [part for task in tasks for part in (task.children if type(task) is While else [task])]
-    return list(all_grids(schedule(flat, addresses, MULTIPROCESSORS)))
+    return list(all_grids(schedule(list(recorded(tasks)), addresses, MULTIPROCESSORS)))
+
+
+def recorded(tasks):
+    """The tasks that become CUDA graphs. The runtime drives the rest from Python."""
+    for task in tasks:
+        if any(type(each) in (While, HostCall) for each in walk([task])):
+            yield from recorded(task.children)
+        else:
+            yield task
 
 
 def compiles(grids, architecture):
@@ -76,7 +85,9 @@ def test_a_long_loop_stays_a_loop_and_compiles():
 
 def test_only_large_products_go_to_cublas():
     for name, expected in (("mlp", False), ("wide", True)):
-        assert any(isinstance(task, BlasCall) for task in walk(training_step(name)[0])) == expected
+        assert (
+            any(isinstance(task, LibraryCall) for task in walk(training_step(name)[0])) == expected
+        )
 
 
 def test_tasks_that_touch_the_same_bytes_stay_in_order():
@@ -99,3 +110,13 @@ def test_tasks_that_touch_the_same_bytes_stay_in_order():
 
 def test_a_dependency_that_follows_from_others_is_dropped():
     assert direct([set(), {0}, {0, 1}, {0}, {0, 2, 3}]) == [[], [0], [1], [0], [3, 2]]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [m if m.__name__ == "messages" else pytest.param(m, marks=pytest.mark.slow) for m in MODELS],
+)
+def test_a_large_step_compiles_in_bfloat16(model):
+    loss, feeds = built(model)
+    tasks, addresses = planned(feeds, [], nf.optim.Adam().updates(loss), precision="bfloat16")
+    assert compiles(grids_of(tasks, addresses), 80)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+from nbflow.compiler.buffers import BFLOAT16
 from nbflow.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT32, DType
 
 THREADS = 256
@@ -16,6 +17,7 @@ THREADS = 256
 WARP = 32
 
 C_TYPES = {
+    BFLOAT16: "bfloat16",
     FLOAT32: "float",
     FLOAT64: "double",
     INT32: "int",
@@ -63,10 +65,12 @@ class Text:
         joined = " && ".join(conditions)
         return self.block(f"if ({joined})" if joined else "")
 
-    def loop(self, kind: str, count: int, unrolled: int) -> AbstractContextManager[None]:
-        """A loop in which `n` counts up to `count`."""
+    def loop(
+        self, kind: str, count: int, unrolled: int, counter: str = "n"
+    ) -> AbstractContextManager[None]:
+        """A loop in which `counter` counts up to `count`."""
         self.line(f"#pragma unroll {min(count, unrolled)}")
-        return self.block(f"for ({kind} n = 0; n < {count}; ++n)")
+        return self.block(f"for ({kind} {counter} = 0; {counter} < {count}; ++{counter})")
 
     def function(self, prefix: str, qualifiers: str, parameters: Iterable[str]) -> tuple[str, str]:
         """The name and the source of the function. Equal functions get equal names."""

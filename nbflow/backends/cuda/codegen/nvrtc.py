@@ -17,7 +17,7 @@ from nbflow.ir.errors import DeviceError
 _MODULE_CHARACTERS = 12_000
 """Each module costs time of its own, but a plan with more source than this gains from threads."""
 
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 
 
 class Module(NamedTuple):
@@ -27,14 +27,17 @@ class Module(NamedTuple):
     names: list[str]
 
 
-def build(grids: Iterable[Grid], architecture: int) -> list[Module]:
-    """Compile for a compute capability such as 90, or take the code from the disk cache."""
+def build(grids: Iterable[Grid], architecture: int, exact: bool = True) -> list[Module]:
+    """Compile for a compute capability such as 90, or take the code from the disk cache.
+
+    Unless `exact`, a float32 quotient or root may be off by two units in its last place.
+    """
     unique = list({grid.name: grid for grid in grids}.values())
     modules = min(len(unique), 1 + len(_generated(unique)) // _MODULE_CHARACTERS)
     shares = [unique[first::modules] for first in range(modules)]
 
     def one(share: list[Grid]) -> Module:
-        return Module(_cubin(source_of(share), architecture), [grid.name for grid in share])
+        return Module(_cubin(source_of(share), architecture, exact), [grid.name for grid in share])
 
     with ThreadPoolExecutor(_MOST_THREADS, "nbflow-nvrtc") as threads:
         return list(threads.map(one, shares))
@@ -53,13 +56,17 @@ def _generated(grids: list[Grid]) -> str:
 @functools.cache
 def _prelude() -> str:
     folder = resources.files(__package__)
-    return "".join(folder.joinpath(n).read_text("utf-8") for n in ("prelude.cuh", "product.cuh"))
+    return "".join(
+        folder.joinpath(n).read_text("utf-8")
+        for n in ("prelude.cuh", "product.cuh", "segments.cuh")
+    )
 
 
-def _cubin(source: str, architecture: int) -> bytes:
+def _cubin(source: str, architecture: int, exact: bool) -> bytes:
     version = _checked(nvrtc.nvrtcVersion())
     # Only `fma` may round a product and a sum once, as on the other back ends.
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false"]
+    options += [] if exact else ["--prec-div=false", "--prec-sqrt=false"]
     if version >= [12, 9]:
         options.append("--no-cache")  # it would keep a second copy of everything
     description = f"nvrtc {version} {options}\n{source}"

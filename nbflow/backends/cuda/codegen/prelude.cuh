@@ -17,8 +17,54 @@ extern "C" __device__ void cudaGraphSetConditional(uint64 handle, uint32 value);
 // The arguments of all the routines in one launch.
 template <int Count> struct Arguments { void* at[Count]; };
 
-// Neighbouring elements that move in one instruction.
-template <class T, int Count> struct alignas(Count == 1 ? sizeof(T) : 16) Pack { T at[Count]; };
+// Neighbouring elements that move together, 16 bytes in an instruction.
+template <class T, int Count> struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Pack {
+  T at[Count];
+};
+
+// Two floats, each rounded to its upper half, in one word.
+DEVICE uint32 halves(float low, float high) {
+  uint32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+DEVICE float narrow(float x) { return __uint_as_float(halves(0, x)); }
+
+// A way to store a float. Nothing is computed in it.
+struct bfloat16 {
+  unsigned short bits;
+  METHOD operator float() const { return __uint_as_float((uint32)bits << 16); }
+  METHOD void operator=(float x) { bits = halves(x, 0); }
+};
+
+template <int Count, class T> DEVICE Pack<T, Count> load_pack(const T* from) {
+  return *(const Pack<T, Count>*)from;
+}
+
+template <int Count> DEVICE Pack<float, Count> load_pack(const bfloat16* from) {
+  if constexpr (Count == 1) {
+    return {*from};
+  } else {
+    const auto words = load_pack<Count / 2>((const uint32*)from);
+    Pack<float, Count> wide;
+#pragma unroll
+    for (int n = 0; n < Count; ++n)
+      wide.at[n] = __uint_as_float(n % 2 ? words.at[n / 2] & 0xffff0000 : words.at[n / 2] << 16);
+    return wide;
+  }
+}
+
+template <int Count, class T> DEVICE void store_pack(T* to, const Pack<T, Count>& values) {
+  *(Pack<T, Count>*)to = values;
+}
+
+template <int Count> DEVICE void store_pack(bfloat16* to, const Pack<float, Count>& values) {
+  Pack<uint32, Count / 2> words;
+#pragma unroll
+  for (int n = 0; n < Count / 2; ++n) words.at[n] = halves(values.at[2 * n], values.at[2 * n + 1]);
+  store_pack((uint32*)to, words);
+}
 
 // A launch may begin while those before it still run, which hides the time that it takes to start.
 DEVICE void await_earlier_launches() {
@@ -48,23 +94,30 @@ DEVICE void report(int64* status, int64 token, double element) {
     status[1] = same_bits<int64>(element);
 }
 
-// Give each of `Count` threads, which are `Apart` from each other, the reduction of all values.
-template <int Count, int Apart, class T, class Join> DEVICE T reduce_lanes(T value, Join join) {
+// Join the values of `Count` threads that are `Apart` from each other, element by element. The
+// first of them gets the totals, and with `All` so do the others.
+template <int Count, int Apart, bool All, class T, int Size, class Join>
+DEVICE void reduce_lanes(Pack<T, Size>& values, Join join) {
   constexpr int Team = Count * Apart, Stride = Apart > WARP ? Apart : WARP;
 #pragma unroll
   for (int distance = Apart; distance < Team && distance < WARP; distance *= 2)
-    value = join(value, (T)__shfl_xor_sync(WHOLE_WARP, +value, distance));
-  if constexpr (Team > WARP) {
-    T* totals = (T*)shared_bytes;
-    __syncthreads();  // the reduction before this one may still be reading
-    totals[threadIdx.x] = value;
-    __syncthreads();
-    totals += threadIdx.x / Team * Team + threadIdx.x % Stride;
-    value = totals[0];
 #pragma unroll
-    for (int other = Stride; other < Team; other += Stride) value = join(value, totals[other]);
+    for (T& value : values.at) value = join(value, (T)__shfl_xor_sync(WHOLE_WARP, +value, distance));
+  if constexpr (Team > WARP) {
+    auto* totals = (Pack<T, Size>*)shared_bytes;
+    __syncthreads();  // the reduction before this one may still be reading
+    totals[threadIdx.x] = values;
+    __syncthreads();
+    if (!All && threadIdx.x % Team >= Apart) return;
+    totals += threadIdx.x / Team * Team + threadIdx.x % Stride;
+    values = totals[0];
+#pragma unroll
+    for (int other = Stride; other < Team; other += Stride) {
+      const Pack<T, Size> more = totals[other];
+#pragma unroll
+      for (int n = 0; n < Size; ++n) values.at[n] = join(values.at[n], more.at[n]);
+    }
   }
-  return value;
 }
 
 // Each thread copies 16 bytes. The first few also copy one of the bytes that are left over.

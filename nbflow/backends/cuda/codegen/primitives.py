@@ -24,6 +24,7 @@ _EXPRESSIONS = {
     "xor": "{} ^ {}",
     "shl": "{} << {}",
     "shr": "{} >> {}",
+    "narrow": "narrow({})",
     "select": "{} ? {} : {}",
 }
 

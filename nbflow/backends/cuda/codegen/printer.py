@@ -1,14 +1,17 @@
 """Printing a kernel's instructions. `rows.py` and `products.py` put the loops around them.
 
-Buffers are called b0, b1 and so on, axes i0, i1, and the value of each instruction v0, v1.
+Buffers are called b0, b1 and so on, axes i0, i1, and the value of each instruction v0, v1. If
+the kernel has a vector axis, a value that varies along it is a `Pack`. So is a reduction.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
-from nbflow.backends.cuda.codegen.c_text import C_TYPES, Routine, Text, call
+from nbflow.backends.cuda.codegen.c_text import C_TYPES, Routine, Text, call, instance
 from nbflow.backends.cuda.codegen.primitives import primitive
+from nbflow.backends.cuda.codegen.vectors import moves_whole
 from nbflow.compiler.kernels.kernel import Kernel, guard_of, index_of, offset_of
 from nbflow.ir.index import Axis, Index, count
 from nbflow.ir.scalar import Scalar
@@ -20,10 +23,15 @@ _NARROW_BELOW = 2**31 - 2**16
 class Printer:
     """Writes one routine, whose arguments are `kernel.buffers`."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.text = kernel, Text()
-        self.names = {code: f"v{number}" for number, code in enumerate(kernel.code)}
+    def __init__(
+        self, kernel: Kernel, vectorised: tuple[Kernel, Axis | None] | None = None
+    ) -> None:
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
+        kernel, self.vector = vectorised or (kernel, None)
+        self.kernel, self.text = kernel, Text()
+        self.variables = {code: f"v{number}" for number, code in enumerate(kernel.code)}
+        self.names = {code: name + self._part(code) for code, name in self.variables.items()}
+        """What stands for each instruction's value, at one position on the vector axis."""
         reaches = [_reach(index) for index in filter(None, map(index_of, kernel.code))]
         narrow = max(kernel.rows, kernel.width, *reaches) < _NARROW_BELOW
         self.int, self._unsigned = ("int", "uint32") if narrow else ("int64", "uint64")
@@ -37,28 +45,80 @@ class Printer:
                 self.int, f"i{axis.number}", position + f" % {axis.size}" * bool(number)
             )
 
+    def is_pack(self, code: Scalar) -> bool:
+        return self.vector in self.kernel.varies[code]
+
+    def _part(self, code: Scalar) -> str:
+        if self.vector and self.is_pack(code):
+            return f".at[i{self.vector.number}]"
+        return ".at[0]" if code.op == "reduce" else ""
+
+    def pack_type(self, code: Scalar) -> str:
+        size = self.vector.size if self.vector and self.is_pack(code) else 1
+        return instance("Pack", C_TYPES[code.dtype], size)
+
+    def along_vector(self, needed: bool = True) -> AbstractContextManager[None]:
+        """A block that runs for each position on the vector axis."""
+        if not (self.vector and needed):
+            return nullcontext()
+        return self.text.loop("int", self.vector.size, self.vector.size, f"i{self.vector.number}")
+
     def run(self, codes: Iterable[Scalar]) -> None:
         """Print instructions other than `reduce`, at the position that has been located."""
+        packs = []
         for code in codes:
-            args = [self.names[arg] for arg in code.args]
-            if code.op == "store":
-                self.text.line(f"{self.element(code)} = {args[0]};")
-                continue
-            if code.op == "require":
-                report = call("report", self._buffers[code.payload.buffer], args[2], args[1])
-                self.text.line(f"if (!{args[0]}) {report};")
-            self.text.define(C_TYPES[code.dtype], self.names[code], self._value(code, args))
+            if self.is_pack(code):
+                packs.append(code)
+            else:
+                self._one(code, f"const {C_TYPES[code.dtype]} ")
+        if packs:
+            self._run_packs(packs)
 
-    def element(self, access: Scalar) -> str:
-        """The element that a load or a store touches."""
+    def _run_packs(self, codes: list[Scalar]) -> None:
+        """The loads of whole packs, one loop for the arithmetic, and the stores of whole packs."""
+        assert self.vector
+        text, size = self.text, self.vector.size
+        whole = [code for code in codes if moves_whole(self.kernel, code, self.vector)]
+        for code in codes:
+            if code in whole and code.op == "load":
+                value = call(instance("load_pack", size), "&" + self.element(code, first=True))
+                if (guard := guard_of(code)) is not None:
+                    value = f"{self.names[guard]} ? {value} : {self.pack_type(code)}{{}}"
+                text.define("auto", self.variables[code], value)
+            elif code in whole or code.op != "store":
+                text.line(f"{self.pack_type(code)} {self.variables[code]};")
+        with self.along_vector():
+            for code in codes:
+                if code not in whole:
+                    self._one(code, "")
+                elif code.op == "store":
+                    text.line(f"{self.names[code]} = {self.names[code.args[0]]};")
+        for code in (code for code in whole if code.op == "store"):
+            place = "&" + self.element(code, first=True)
+            text.line(call("store_pack", place, self.variables[code]) + ";")
+
+    def _one(self, code: Scalar, declaration: str) -> None:
+        args = [self.names[arg] for arg in code.args]
+        if code.op == "store":
+            return self.text.line(f"{self.element(code)} = {args[0]};")
+        if code.op == "require":
+            report = call("report", self._buffers[code.payload.buffer], args[2], args[1])
+            self.text.line(f"if (!{args[0]}) {report};")
+        self.text.line(f"{declaration}{self.names[code]} = {self._value(code, args)};")
+
+    def element(self, access: Scalar, first: bool = False) -> str:
+        """The element that a load or a store touches; with `first`, the first of its pack."""
         buffer, address = access.payload
+        if first and self.vector:
+            address = address - Index.of(self.vector)
         offset = offset_of(access)
         moved = "" if offset is None else f" + {self.names[offset]}"
         return f"{self._buffers[buffer]}[{self._index(address)}{moved}]"
 
-    def finish(self, prefix: str, blocks: int, shared_bytes: int) -> Routine:
+    def finish(self, prefix: str, blocks: int, shared_bytes: int, **more: str) -> Routine:
+        """The routine. `more` gives the types of further parameters."""
         parameters = {name: f"{C_TYPES[b.dtype]}*" for b, name in self._buffers.items()}
-        return self.text.routine(prefix, parameters, blocks, shared_bytes)
+        return self.text.routine(prefix, parameters | more, blocks, shared_bytes)
 
     def _value(self, code: Scalar, args: list[str]) -> str:
         if code.op == "index":
@@ -69,7 +129,7 @@ class Printer:
             return primitive(code, args)
         guard = guard_of(code)
         element = self.element(code)
-        return element if guard is None else f"{self.names[guard]} ? {element} : 0"
+        return element if guard is None else f"{self.names[guard]} ? +{element} : 0"
 
     def _index(self, index: Index) -> str:
         terms = []

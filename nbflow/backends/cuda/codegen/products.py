@@ -43,7 +43,7 @@ def _loader(printer: Printer, side: str, factor: Factor, size: int, depth: int) 
         printer.locate(factor.axes, side)
         printer.locate(kernel.inner, "k")
         if factor.width > 1:
-            text.line(f"return *(const {pack}*)&{printer.element(factor.value)};")
+            text.line(f"return load_pack<{factor.width}>(&{printer.element(factor.value)});")
         else:
             printer.run(in_order([factor.value]))
             text.line(f"return {{{printer.names[factor.value]}}};")
@@ -65,7 +65,7 @@ def _epilogue(printer: Printer, matrices: Matrices, tile: Tile) -> None:
             printer.locate(rows, "a")
             printer.locate(columns, "b")
             total = call("Product::total", "row", "column")
-            text.define(C_TYPES[product.dtype], printer.names[product], total)
+            text.define(printer.pack_type(product), printer.variables[product], f"{{{total}}}")
             printer.run(code for code in codes if code is not product)
 
 

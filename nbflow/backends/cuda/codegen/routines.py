@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbflow.backends.cuda.codegen import c_text
 from nbflow.backends.cuda.codegen.c_text import C_TYPES, THREADS, WARP, Routine, Text, ceil_div
 from nbflow.backends.cuda.codegen.products import print_product
-from nbflow.backends.cuda.codegen.rows import choose_lanes, print_rows
+from nbflow.backends.cuda.codegen.rows import print_rows
 from nbflow.backends.cuda.codegen.tiling import as_matrices, choose_tile
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import Buffer, Strided
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.tasks import Commit, Copy, Launch, Scatter, Task
 from nbflow.support.lru import recall
@@ -32,15 +33,57 @@ class Call(NamedTuple):
     arguments: list[Buffer | None]
 
 
+@dataclass(eq=False)
+class WrittenCall(Task):
+    """A call of a function in one of the `.cuh` files."""
+
+    routine: Routine
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return self.inputs
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return self.outputs
+
+
+def written_call(
+    part_of: Task,
+    template: str,
+    sizes: Sequence[int],
+    inputs: Sequence[Buffer | Strided],
+    outputs: Sequence[Buffer | Strided],
+    blocks: int,
+    shared_bytes: int = 0,
+) -> WrittenCall:
+    """`template<sizes>(block, inputs..., outputs...)` as a task."""
+    operands = [Strided.whole(x) if isinstance(x, Buffer) else x for x in (*inputs, *outputs)]
+    parameters = {f"b{n}": f"{C_TYPES[x.buffer.dtype]}*" for n, x in enumerate(operands)}
+    pointers = (f"b{n} + {x.offset}" for n, x in enumerate(operands))
+    text, buffers = Text(), [x.buffer for x in operands]
+    text.line(c_text.call(c_text.instance(template, *sizes), "block", *pointers) + ";")
+    routine = text.routine(template, parameters, blocks, shared_bytes)
+    return WrittenCall(
+        part_of.device, part_of.nodes, routine, buffers[: len(inputs)], buffers[len(inputs) :]
+    )
+
+
 def calls_for(task: Task, multiprocessors: int) -> list[Call]:
     """Calls that perform a task, in any order or at the same time."""
     if isinstance(task, Launch):
         return [Call(_kernel(task.kernel, multiprocessors), [*task.kernel.buffers])]
+    if isinstance(task, WrittenCall):
+        return [Call(task.routine, [*task.inputs, *task.outputs])]
     if isinstance(task, Scatter):
         return [Call(_scatter(task, multiprocessors), [*task.reads])]
     assert isinstance(task, Copy)
     status = [task.status] if isinstance(task, Commit) else []
-    return [
+    kernels = task.kernels if isinstance(task, Commit) else []
+    updates = [Call(_kernel(k, multiprocessors, True), [*k.buffers, *status]) for k in kernels]
+    return updates + [
         Call(_copy(source.nbytes, bool(status)), [target, source, *status])
         for source, target in zip(task.sources, task.targets, strict=True)
         if source.nbytes
@@ -67,15 +110,13 @@ def _steer(condition: str, kind: str, state: Buffer) -> Call:
     return Call(text.routine("steer", {"handle": "uint64", "state": kind}, 1), [None, state])
 
 
-def _kernel(kernel: Kernel, multiprocessors: int) -> Routine:
-    key = kernel.key, multiprocessors
-    return recall(_kept, key, lambda: _print(kernel, multiprocessors), _MOST_KEPT)
+def _kernel(kernel: Kernel, multiprocessors: int, abortable: bool = False) -> Routine:
+    def printed() -> Routine:
+        if matrices := as_matrices(kernel):
+            return print_product(kernel, matrices, choose_tile(matrices, multiprocessors))
+        return print_rows(kernel, multiprocessors, abortable)
 
-
-def _print(kernel: Kernel, multiprocessors: int) -> Routine:
-    if matrices := as_matrices(kernel):
-        return print_product(kernel, matrices, choose_tile(matrices, multiprocessors))
-    return print_rows(kernel, choose_lanes(kernel, multiprocessors))
+    return recall(_kept, (kernel.key, multiprocessors, abortable), printed, _MOST_KEPT)
 
 
 @functools.lru_cache(_MOST_KEPT)

@@ -20,9 +20,10 @@ from nbflow.backends.cuda.codegen.c_text import (
 )
 from nbflow.backends.cuda.codegen.primitives import accumulated, primitive
 from nbflow.backends.cuda.codegen.printer import Printer
+from nbflow.backends.cuda.codegen.vectors import vectorised
 from nbflow.compiler.kernels.kernel import Access, Kernel, neutral
 from nbflow.compiler.kernels.loops import step
-from nbflow.ir.index import Axis
+from nbflow.ir.index import Axis, count
 from nbflow.ir.scalar import Scalar
 
 _SECTOR = 8
@@ -32,10 +33,50 @@ _BUSY_THREADS = 512
 """How many threads a multiprocessor needs to hide the time that loads take."""
 
 _MOST_ITERATIONS = 32
+_LONG = 1024
+
+_LONGEST_SUM, _MOST_PARTS = 4096, 1 << 16
+"""A lane that added up more elements than this would round badly."""
+
 _UNROLLED_INSTRUCTIONS = 96
 
 
-class Lanes(NamedTuple):
+class _Loops(NamedTuple):
+    """A kernel's axes as threads see them, which is without the one that each covers by itself."""
+
+    kernel: Kernel
+    vector: Axis | None
+    outer: list[Axis]
+    inner: list[Axis]
+
+    @staticmethod
+    def of(kernel: Kernel) -> _Loops:
+        kernel, vector = vectorised(_across_operands(kernel))
+        outer, inner = ([a for a in axes if a != vector] for axes in (kernel.outer, kernel.inner))
+        return _Loops(kernel, vector, outer, inner)
+
+    @property
+    def rows(self) -> int:
+        return count(self.outer)
+
+    @property
+    def width(self) -> int:
+        return count(self.inner)
+
+
+def _across_operands(kernel: Kernel) -> Kernel:
+    """A long reduction loads far more than it stores, so its loads decide which axis is fastest."""
+    looped = [
+        c for c in kernel.loads + kernel.stores if not kernel.varies[c].isdisjoint(kernel.inner)
+    ]
+    if kernel.width < _LONG or not looped:
+        return kernel
+    address = max(looped, key=lambda code: code.payload.buffer.size).payload.address
+    outer = sorted(kernel.outer, key=lambda axis: address.stride(axis) == 1)
+    return Kernel(tuple(outer), kernel.inner, kernel.code)
+
+
+class _Lanes(NamedTuple):
     """Each row has `threads` lanes, which are `apart` threads from each other.
 
     The threads between them belong to the next rows. That suits sums down the columns of a matrix.
@@ -44,80 +85,104 @@ class Lanes(NamedTuple):
     threads: int
     apart: int
 
-    def blocks(self, kernel: Kernel) -> int:
-        return ceil_div(kernel.rows * self.threads, THREADS)
+    def blocks(self, loops: _Loops) -> int:
+        return ceil_div(loops.rows * self.threads, THREADS)
 
 
-def choose_lanes(kernel: Kernel, multiprocessors: int) -> Lanes:
+def _choose_lanes(loops: _Loops, multiprocessors: int) -> _Lanes:
     """Enough lanes to fill the card, placed so that neighbours read neighbouring elements."""
-    if kernel.width <= 4:
-        return Lanes(1, 1)
-    filling = power_of_two(ceil_div(multiprocessors * _BUSY_THREADS, kernel.rows))
-    wanted = min(filling, power_of_two(kernel.width // 4))
-    if not kernel.outer or _sectors(kernel, kernel.inner[-1]) <= _sectors(kernel, kernel.outer[-1]):
-        coalesced = min(WARP, power_of_two(kernel.width // 2))
-        return Lanes(min(THREADS, max(wanted, coalesced)), 1)
-    count = min(wanted, THREADS // min(_SECTOR, power_of_two(kernel.rows)))
-    return Lanes(count, THREADS // count)
+    if loops.width <= 4:
+        return _Lanes(1, 1)
+    busy = _BUSY_THREADS * (2 if loops.vector else 1)
+    filling = power_of_two(ceil_div(multiprocessors * busy, loops.rows))
+    if loops.vector:  # short blocks end at nearly the same time
+        filling = max(filling, power_of_two(loops.width // _MOST_ITERATIONS))
+    wanted = min(filling, power_of_two(loops.width // 4))
+    if not loops.outer or _sectors(loops, loops.inner[-1]) <= _sectors(loops, loops.outer[-1]):
+        coalesced = min(WARP, power_of_two(loops.width // 2))
+        return _Lanes(min(THREADS, max(wanted, coalesced)), 1)
+    threads = min(wanted, THREADS // min(_SECTOR, power_of_two(loops.rows)))
+    return _Lanes(threads, THREADS // threads)
 
 
 def reduction_parts(kernel: Kernel, multiprocessors: int) -> int:
     """Into how many stretches to split a reduction that has too few rows to fill the card."""
-    lanes = choose_lanes(kernel, multiprocessors)
-    iterations = ceil_div(kernel.width, lanes.threads)
-    if iterations <= _MOST_ITERATIONS:
+    loops = _Loops.of(kernel)
+    lanes = _choose_lanes(loops, multiprocessors)
+    iterations, blocks = ceil_div(loops.width, lanes.threads), lanes.blocks(loops)
+    if iterations <= (8 if loops.vector else _MOST_ITERATIONS):
         return 1
-    return min(iterations // 8, 4 * multiprocessors // lanes.blocks(kernel))
+    filling = min(iterations // (4 if loops.vector else 8), 4 * multiprocessors // blocks)
+    even = min(iterations // _MOST_ITERATIONS, ceil_div(16 * multiprocessors, blocks))
+    return max(filling, even if loops.vector else 1, min(iterations // _LONGEST_SUM, _MOST_PARTS))
 
 
-def print_rows(kernel: Kernel, lanes: Lanes) -> Routine:
-    printer = Printer(kernel)
+def print_rows(kernel: Kernel, multiprocessors: int, abortable: bool) -> Routine:
+    """If `abortable`, the routine has one more parameter, and does nothing after a failed check."""
+    loops = _Loops.of(kernel)
+    lanes, printer = _choose_lanes(loops, multiprocessors), Printer(kernel, loops[:2])
     text, team = printer.text, lanes.threads * lanes.apart
+    if abortable:
+        text.line("if (*status) return;")
     text.define("int", "lane", f"threadIdx.x / {lanes.apart} % {lanes.threads}")
     within = f"threadIdx.x / {team} * {lanes.apart} + threadIdx.x % {lanes.apart}"
     row = f"({printer.int})block * {THREADS // lanes.threads} + (int)({within})"
     # Spare threads have to take part in the reductions, so they repeat the last row.
-    text.define(printer.int, "row", call(instance("minimum", printer.int), row, kernel.rows - 1))
-    printer.locate(kernel.outer, "row")
-    *looping, last = kernel.phases
-    for once, loop in looping:
-        printer.run(once)
-        _inner_loop(printer, loop, lanes)
-    with text.when(["lane == 0", f"{row} < {kernel.rows}"]):
+    text.define(printer.int, "row", call(instance("minimum", printer.int), row, loops.rows - 1))
+    printer.locate(loops.outer, "row")
+    *looping, last = loops.kernel.phases
+    for phase in looping:
+        printer.run(phase.once)
+        _inner_loop(printer, loops, phase.loop, lanes, for_all=phase is not looping[-1])
+    with text.when(["lane == 0", f"{row} < {loops.rows}"]):
         printer.run(last.once)
-    across_warps = lanes.threads > 1 and team > WARP
-    return printer.finish("rows", lanes.blocks(kernel), THREADS * 8 * across_warps)
+    packs = (c.dtype.itemsize * _size(printer, c) for c in loops.kernel.reductions)
+    shared = THREADS * max(packs, default=0) * (lanes.threads > 1 and team > WARP)
+    status = {"status": "int64*"} if abortable else {}
+    return printer.finish("rows", lanes.blocks(loops), shared, **status)
 
 
-def _inner_loop(printer: Printer, codes: list[Scalar], lanes: Lanes) -> None:
-    text, names, width = printer.text, printer.names, printer.kernel.width
+def _size(printer: Printer, code: Scalar) -> int:
+    return printer.vector.size if printer.vector and printer.is_pack(code) else 1
+
+
+def _inner_loop(
+    printer: Printer, loops: _Loops, codes: list[Scalar], lanes: _Lanes, for_all: bool
+) -> None:
+    """With `for_all`, every lane gets the totals. If not, the first lane alone may."""
+    text, names, width = printer.text, printer.names, loops.width
     reductions = [code for code in codes if code.op == "reduce"]
-    for reduction in reductions:
+    for code in reductions:
+        start, total = primitive(neutral(code), []), printer.variables[code]
         text.line(
-            f"{C_TYPES[reduction.dtype]} {names[reduction]} = {primitive(neutral(reduction), [])};"
+            f"{printer.pack_type(code)} {total} = {{{', '.join([start] * _size(printer, code))}}};"
         )
     unrolled = min(16, power_of_two(_UNROLLED_INSTRUCTIONS // len(codes)))
+    unrolled = min(4, unrolled) if loops.vector else unrolled
     with text.loop(printer.int, ceil_div(width, lanes.threads), unrolled):
         text.define(printer.int, "k", f"n * {lanes.threads} + lane")
         with text.when([f"k < {width}"] if width % lanes.threads else []):
-            printer.locate(printer.kernel.inner, "k")
+            printer.locate(loops.inner, "k")
             printer.run(code for code in codes if code.op != "reduce")
-            for reduction in reductions:
-                new = accumulated(
-                    reduction, names[reduction], [names[arg] for arg in reduction.args]
-                )
-                text.line(f"{names[reduction]} = {new};")
-    for reduction in reductions if lanes.threads > 1 else ():
-        kind = C_TYPES[reduction.dtype]
-        total, both = names[reduction], accumulated(reduction, "a", ["b"])
-        join = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
-        text.line(f"{total} = {call(instance('reduce_lanes', *lanes), total, join)};")
+            for code in reductions:
+                with printer.along_vector(
+                    printer.is_pack(code) or loops.vector in loops.kernel.inner
+                ):
+                    new = accumulated(code, names[code], [names[arg] for arg in code.args])
+                    text.line(f"{names[code]} = {new};")
+    for code in reductions if lanes.threads > 1 else ():
+        kind = C_TYPES[code.dtype]
+        join = f"[]({kind} a, {kind} b) -> {kind} {{ return {accumulated(code, 'a', ['b'])}; }}"
+        text.line(
+            call(instance("reduce_lanes", *lanes, for_all), printer.variables[code], join) + ";"
+        )
 
 
-def _sectors(kernel: Kernel, axis: Axis) -> int:
+def _sectors(loops: _Loops, axis: Axis) -> float:
     """Roughly, the memory traffic of the inner loop if neighbouring threads go along `axis`."""
+    kernel, together = loops.kernel, loops.vector.size if loops.vector else 1
     return sum(
-        min(step(code.payload.address, axis), _SECTOR)
+        min(step(code.payload.address, axis) / together, _SECTOR)
         for code in kernel.code
         if isinstance(code.payload, Access) and not kernel.varies[code].isdisjoint(kernel.inner)
     )

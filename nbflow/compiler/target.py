@@ -1,0 +1,45 @@
+"""`Target`: the questions that the compiler asks of a back end, with the plainest answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from nbflow.compiler.kernels.kernel import Kernel
+from nbflow.compiler.memory.attention import by_blocks
+from nbflow.compiler.tasks import Launch, Task
+from nbflow.ir.graph import Node, Value
+
+Placer = Callable[[Node], str]
+"""Names the device of a node."""
+
+
+class Target:
+    """What the compiler needs to know about a kind of device. Methods are in the order of use."""
+
+    compiled = True
+    """If not, the graph is left as it is, and every node is one `HostCall`."""
+
+    slack = 0
+    """See `plan_memory`."""
+
+    longest_segment = 2 * 10**10
+    """The most work in one segment. An interrupt has to wait for a segment to end."""
+
+    def implements(self, node: Node) -> Sequence[Value] | None:
+        """The outputs of a composite, scatter or host op, if the device has a better way to them.
+
+        This is where a library claims an op, by building on `LibraryFunction.of`.
+        """
+        return by_blocks(node)
+
+    def by_library(self, launch: Launch) -> Sequence[Task]:
+        """A fused kernel, with its matrix product as a library call if that is faster."""
+        return [launch]
+
+    def updates_in_place(self, kernel: Kernel) -> bool:
+        """Whether the back end can run `kernel` as part of a commit."""
+        return False
+
+    def refine(self, task: Task) -> Sequence[Task]:
+        """Tasks with the same effect that suit the device better. See `kernels/splitting.py`."""
+        return [task]
