@@ -12,7 +12,8 @@ from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes
 from nbflow.nn.layer import Layer
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.neural.masks import attention_mask, attention_weights
+from nbflow.ops.neural.attention import attention_weights
+from nbflow.ops.neural.masks import attention_mask
 
 
 class MultiHeadAttention(Layer):
@@ -68,7 +69,8 @@ class MultiHeadAttention(Layer):
         q, k, v = map(self._split, (self.query(x), self.key(context), self.value(context)))
         allowed = None if mask is None else self._for_heads(as_tensor(mask), q, k)
         causal = self.causal if causal is None else causal
-        weights = attention_weights(q, k, allowed, causal) if return_weights else None
+        masks = [] if allowed is None else [allowed]
+        weights = attention_weights(q, k, masks, causal) if return_weights else None
         heads = ops.attention(q, k, v, allowed, causal) if weights is None else weights @ v
         joined = ops.swapaxes(heads, -2, -3)
         y = self.output(ops.reshape(joined, (*joined.shape[:-2], self.output.weight.shape[0])))

@@ -72,10 +72,11 @@ def test_a_padding_mask_is_read_by_its_batch_dim(session):
 
 def test_a_mask_that_could_mean_either_is_a_warning():
     attend = nn.MultiHeadAttention(4, heads=2)
-    for x, mask in [((3, 3, 4), (3, 3)), (("a", "b", 4), ("c", "d"))]:
+    for x, mask in [((3, 3, 4), (3, 3)), ((None, None, 4), (None, None))]:
         with pytest.warns(UserWarning, match="whether the mask starts with the batch") as seen:
             attend(nf.placeholder(x), mask=nf.placeholder(mask, "bool"))
         assert len(seen) == 1
+    attend(nf.ones((3, 3, 4)), mask=nf.tril(nf.ones((3, 3), "bool")))
     for x, mask in [
         (("batch", 3, 4), (3, 3)),
         (("batch", "t", 4), ("t", "t")),

@@ -1,21 +1,18 @@
-"""Attention masks, and the weights that attention gives each key."""
+"""Reading a user's attention mask: which of its axes is the batch."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from nbflow.ir import dims
 from nbflow.ir.errors import DTypeError
+from nbflow.ir.graph import Kind
 from nbflow.ir.messages import explain, shape_error, warn
+from nbflow.ir.traversal import ordered
 from nbflow.ops.core.promotion import broadcast_shape
-from nbflow.ops.core.sources import as_tensor, constant
+from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.elementwise.elementary import sqrt
-from nbflow.ops.elementwise.logic import where
-from nbflow.ops.neural.softmax import masked_softmax_op
-from nbflow.ops.shapes.ranges import offsets
-from nbflow.ops.shapes.views import expand_dims, swapaxes
+from nbflow.ops.shapes.views import expand_dims
 
 
 def attention_mask(op: str, mask: Any, scores: dims.Shape) -> Tensor:
@@ -31,9 +28,10 @@ def attention_mask(op: str, mask: Any, scores: dims.Shape) -> Tensor:
     missing = len(scores) - allowed.ndim
     if allowed.ndim > 1 and missing > 0 and allowed.shape[0] != 1:
         first, batch, usual = allowed.shape[0], scores[0], scores[missing]
+        doubtful = first == batch or (isinstance(first, dims.Size) and first != usual)
         if first == batch and first != usual:
             allowed = expand_dims(allowed, range(1, missing + 1))
-        elif first == batch or (isinstance(first, dims.Size) and first != usual):
+        elif doubtful and _holds_data(allowed):
             rule = f"{op} cannot tell whether the mask starts with the batch, and takes it not to"
             remedy = (
                 "Give it all its axes: mask[None] if examples share it, and mask[:, None] if each "
@@ -46,13 +44,6 @@ def attention_mask(op: str, mask: Any, scores: dims.Shape) -> Tensor:
     return allowed
 
 
-def attention_weights(q: Tensor, k: Tensor, allowed: Tensor | None, causal: bool) -> Tensor:
-    """`softmax(q @ k.T / sqrt(depth))` over the keys that a query may see, or else zeros."""
-    depth = q.shape[-1]
-    scale = max(depth, 1) ** -0.5 if isinstance(depth, int) else 1 / sqrt(constant(depth, q.dtype))
-    scores = q @ swapaxes(k, -1, -2) * scale
-    if causal:
-        scores = where(offsets(*scores.shape[-2:]) <= 0, scores, -math.inf)
-    if allowed is not None:
-        scores = where(allowed, scores, -math.inf)
-    return masked_softmax_op(scores, axes=(scores.ndim - 1,))
+def _holds_data(mask: Tensor) -> bool:
+    """A mask that is made of positions alone, as a causal one is, cannot belong to an example."""
+    return any(node.op.kind is Kind.INPUT for node in ordered([mask]))
