@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.backends.cpu import engine, jit
+from nbflow.backends.cpu import backend, engine, jit
 from nbflow.backends.cpu.llvm_text import FunctionText
+from nbflow.backends.cpu.target import CpuTarget
 
 pytestmark = pytest.mark.timeout(200, method="thread")  # a signal would not end a native call
 
@@ -97,6 +98,27 @@ def test_a_loop_that_was_stopped_starts_from_its_beginning():
     assert calls[0] == 3
     run()
     assert calls[0] == 13
+
+
+def test_a_commit_that_has_begun_ends_whole(monkeypatch):
+    """The stop flag is set just after the commit has looked for faults."""
+    text = FunctionText()
+    text.do("store i64 1, ptr %stop")
+    stopping, address = loaded(text, "stopping"), jit.Library.address
+    monkeypatch.setattr(
+        jit.Library,
+        "address",
+        lambda code, name: address(
+            *(stopping, "stopping") if name == "if_faulted" else (code, name)
+        ),
+    )
+    monkeypatch.setattr(backend, "_LONG_SLOTS", -1)
+    monkeypatch.setattr(CpuTarget, "updates_in_place", lambda target, kernel: True)
+    large, small = nf.variable(np.zeros(2**23, "float32")), nf.variable(0.0)
+    with nf.Session("cpu") as session:
+        session.run(None, updates={large: nf.cos(large) * 2 - large, small: small + 2})
+        got = session.run([large, small])
+    np.testing.assert_allclose(np.append(*got), 2, rtol=1e-6)
 
 
 def loaded(text, name):

@@ -110,7 +110,7 @@ class _TableWriter:
         self.objects: dict[str, bytes] = {}
 
     def write(self, tasks: Sequence[Task]) -> float:
-        """Add the rows of `tasks`. Returns roughly how long they take, in slots of one core."""
+        """Add the rows of `tasks`. Returns how long the stoppable ones take, in one core's slots."""
         return sum(map(self._task, tasks))
 
     def _task(self, task: Task) -> float:
@@ -122,9 +122,11 @@ class _TableWriter:
                 return self._call(task, _form(task), task.reads)
             case Commit(status=status):
                 abort = table.call("if_faulted", [self._address(status)])
-                slots = self._copy(task)
+                self.write(task.launches)
+                self._copy(task)
+                table.never_stop_after(abort)
                 table.jump(abort, len(table))
-                return slots
+                return 0  # so that a segment which only commits is never stopped
             case Copy():
                 return self._copy(task)
             case Repeat(count=count, body=body):

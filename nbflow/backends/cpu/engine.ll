@@ -6,8 +6,8 @@
 ; worker from the back, so each tends to keep its part of the data from kernel to kernel. Nobody
 ; waits for a thread that has claimed nothing, which keeps a shared machine moving.
 ;
-; Once another thread has set the flag at `stop`, no row begins, and long kernels return early. A
-; commit is one row, which does not look at the flag, so it happens whole or not at all.
+; Once another thread has set the flag at a row's `stop`, the table ends before that row, and a long
+; kernel returns early. The rows of a commit have a flag that nobody sets, so it is never cut short.
 ;
 ; Arm reorders plain loads and stores, so threads hand data over at two points only. Publishing the
 ; chunks releases the row and all earlier results, and a claim acquires them. Counting a finished
@@ -15,13 +15,13 @@
 ;
 ; $$pause and the two $$flush lines are filled in for the processor by engine.py.
 
-%Row = type { ptr, ptr, i64, i64, i64 }  ; function, args, tiles, chunks, target
-%Line = type [8 x i64]                   ; a cache line
+%Row = type { ptr, ptr, i64, i64, i64, ptr }  ; function, args, tiles, chunks, target, stop
+%Line = type [8 x i64]                        ; a cache line
 
 ; A pool is an array of lines:
 ;   0     the unclaimed chunks (first << 32 | end), the row, the number of workers, "quit"
 ;   1     the number of finished chunks
-;   2     "stop", and how many stoppable runs have begun and ended
+;   2     "stop", and how many stoppable runs have begun and ended, and a flag that stays 0
 ;   3...  for each worker: "asleep", and the lock on which it sleeps
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
@@ -32,24 +32,26 @@ declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 define void @run(ptr %table, i64 %rows, ptr %pool) nounwind {
 entry:
   $flush_on
-  %stop_at = getelementptr %Line, ptr %pool, i64 2
   br label %next
 next:
   %at = phi i64 [0, %entry], [%following, %shared], [%chosen, %alone]
   %more = icmp ult i64 %at, %rows
+  br i1 %more, label %look, label %done
+look:
+  %row = getelementptr %Row, ptr %table, i64 %at
+  %stop_field = getelementptr %Row, ptr %row, i32 0, i32 5
+  %stop_at = load ptr, ptr %stop_field
   %stop = load atomic i64, ptr %stop_at monotonic, align 8
   %wanted = icmp eq i64 %stop, 0
-  %go_on = and i1 %more, %wanted
-  br i1 %go_on, label %fetch, label %done
+  br i1 %wanted, label %fetch, label %done
 fetch:
-  %row = getelementptr %Row, ptr %table, i64 %at
   %following = add i64 %at, 1
   %chunks_at = getelementptr %Row, ptr %row, i32 0, i32 3
   %chunks = load i64, ptr %chunks_at
   %single = icmp eq i64 %chunks, 1
   br i1 %single, label %alone, label %shared
 alone:
-  %jump = call i1 @run_chunk(ptr %pool, ptr %row, i64 0)
+  %jump = call i1 @run_chunk(ptr %row, i64 0)
   %target_at = getelementptr %Row, ptr %row, i32 0, i32 4
   %target = load i64, ptr %target_at
   %chosen = select i1 %jump, i64 %target, i64 %following
@@ -62,7 +64,7 @@ done:
   ret void
 }
 
-define internal i1 @run_chunk(ptr %pool, ptr %row, i64 %chunk) nounwind {
+define internal i1 @run_chunk(ptr %row, i64 %chunk) nounwind {
   %fields = load %Row, ptr %row
   %function = extractvalue %Row %fields, 0
   %args = extractvalue %Row %fields, 1
@@ -72,7 +74,7 @@ define internal i1 @run_chunk(ptr %pool, ptr %row, i64 %chunk) nounwind {
   %through = add i64 %before, %tiles
   %begin = udiv i64 %before, %chunks
   %end = udiv i64 %through, %chunks
-  %stop_at = getelementptr %Line, ptr %pool, i64 2
+  %stop_at = extractvalue %Row %fields, 5
   %jump = call i1 %function(ptr %args, i64 %begin, i64 %end, ptr %stop_at)
   ret i1 %jump
 }
@@ -122,7 +124,7 @@ mine:
   %chunk = select i1 %from_back, i64 %last, i64 %first
   %row_at = getelementptr i64, ptr %pool, i64 1
   %row = load ptr, ptr %row_at
-  call i1 @run_chunk(ptr %pool, ptr %row, i64 %chunk)
+  call i1 @run_chunk(ptr %row, i64 %chunk)
   %finished_at = getelementptr %Line, ptr %pool, i64 1
   atomicrmw add ptr %finished_at, i64 1 release
   ret i1 true

@@ -40,7 +40,8 @@ _ARM = {"pause": "isb", "flush_on": "", "flush_off": ""}
 
 # Places in a pool, in words and in lines. `engine.ll` has the layout.
 _LINE = 8
-_WORKERS, _BEGUN, _ENDED = 2, 2 * _LINE + 1, 2 * _LINE + 2
+_WORKERS = 2
+_STOP, _BEGUN, _ENDED, _NEVER = range(2 * _LINE, 2 * _LINE + 4)
 _FIRST_WORKER = 3
 
 _NAP = 0.02
@@ -162,6 +163,7 @@ class Table:
     def __init__(self) -> None:
         self._rows: list[tuple[str, Sequence[int], int, int]] = []
         self._targets: dict[int, int] = {}
+        self._unstoppable: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -175,17 +177,22 @@ class Table:
         """Continue at `target` whenever the function of `row` returns true."""
         self._targets[row] = target
 
+    def never_stop_after(self, row: int) -> None:
+        """Once `row` has begun, the rows that have been added since all run to their end."""
+        self._unstoppable.update(range(row + 1, len(self)))
+
     def finish(self, kernels: Library, pool: Pool, *, long: bool) -> Segment:
         """A callable that runs the table. Its functions are in `kernels` or the engine.
 
         Only a `long` one can be stopped on its way, which costs the start of a thread.
         """
         args = np.array([word for row in self._rows for word in row[1]], np.int64)
-        table = np.zeros((len(self._rows), 5), np.int64)
+        table = np.zeros((len(self._rows), 6), np.int64)
         at = args.ctypes.data
         for number, (function, words, tiles, chunks) in enumerate(self._rows):
             address = kernels.address(function) or library().address(function)
-            table[number] = address, at, tiles, chunks, self._targets.get(number, 0)
+            stop = pool.address + 8 * (_NEVER if number in self._unstoppable else _STOP)
+            table[number] = address, at, tiles, chunks, self._targets.get(number, 0), stop
             at += 8 * len(words)
             if chunks > 1:
                 pool.start()
