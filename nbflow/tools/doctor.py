@@ -6,6 +6,8 @@ import importlib
 import importlib.metadata
 import platform
 import shutil
+import subprocess
+import sys
 import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nbflow as nf
-from nbflow.backends.cuda.cards import find_cards
+from nbflow.backends.cuda.cards import UnusableCardError, find_cards
 from nbflow.runtime.config.host import this_host
 from nbflow.runtime.config.site import Cap, read_site, site_files
 from nbflow.support.units import show_bytes
@@ -21,6 +23,16 @@ from nbflow.viz.graph import layout
 
 _IN_CLONE = "in your clone of nbflow"
 _REINSTALL = "correct any problem above, or run pip install --force-reinstall"
+
+_CELLS = """
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+shell.run_line_magic("load_ext", "nbflow")
+shell.run_cell("%%nbflow\\nimport nbflow as nf\\ny = nf.relu(nf.variable(1.0))").raise_error()
+shell.run_cell("nf.explore(y).widget").raise_error()
+"""
 
 
 class _AbsentError(Exception):
@@ -43,6 +55,9 @@ def examine() -> bool:
             verdict, text = "ok", check.attempt()
         except _AbsentError as absence:
             verdict, text = "absent", str(absence)
+        except UnusableCardError as error:  # it has its own fix
+            verdict, text = "PROBLEM", str(error)
+            problems += 1
         except Exception as error:
             verdict, text = "PROBLEM", f"{type(error).__name__}: {error}\nFix: {check.fix}"
             problems += 1
@@ -75,11 +90,13 @@ def _try_backend(backend: str) -> str:
 def _gpu() -> str:
     try:
         cards = find_cards()
+    except UnusableCardError:
+        raise
     except nf.DeviceError as error:
         if shutil.which("nvidia-smi"):
             raise _AbsentError(f"An NVIDIA driver is installed, but unused. {error}") from None
         raise _AbsentError("no NVIDIA GPU; everything runs on the cpu back end") from None
-    names = [f"{card.name}, {show_bytes(card.memory_bytes)}" for card in cards]
+    names = [card.problem or f"{card.name}, {show_bytes(card.memory_bytes)}" for card in cards]
     return "\n".join([_try_backend("gpu"), *names])
 
 
@@ -87,6 +104,14 @@ def _layout() -> str:
     versions = _versions("graphviz", "pygraphviz")
     layout.render_svg("digraph { a -> b }")
     return f"lays out a graph with {versions}"
+
+
+def _magic() -> str:
+    """In a child process, because a shell takes over the process that it is made in."""
+    child = subprocess.run([sys.executable, "-P", "-c", _CELLS], capture_output=True)
+    if child.returncode:
+        raise RuntimeError(child.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return f"runs a cell in {_versions('IPython')}"
 
 
 def _versions(*packages: str) -> str:
@@ -122,10 +147,13 @@ _CHECKS = (
     _Check("plots", lambda: _versions("matplotlib"), "run pip install --upgrade matplotlib."),
     _Check(
         "widgets",
-        lambda: _versions("IPython", "ipywidgets", "jupyterlab_widgets"),
+        lambda: _versions("ipywidgets", "jupyterlab_widgets"),
         "run pip install --upgrade ipywidgets, here and where JupyterLab is installed.",
     ),
+    _Check("%%nbflow", _magic, "correct any problem above, or run pip install --upgrade ipython."),
     _extra("JupyterLab", "lab", "jupyterlab"),
     _extra("ONNX", "onnx", "onnx"),
+    _extra("pretrained models", "models", "huggingface_hub", "tokenizers"),
+    _extra("TensorBoard", "tensorboard", "tensorboard"),
     _extra("sweeps", "dask", "distributed", "pandas"),
 )

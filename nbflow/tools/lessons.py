@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import subprocess
 from pathlib import Path
 
 from nbflow.formats.files import write_whole
@@ -31,4 +32,5 @@ def copy_lessons(folder: Path) -> None:
             print(f"same    {copy}")
         else:
             print(f"kept    {copy} (it differs; rename it to get a fresh copy)")
-    print(f"To start: jupyter lab {shlex.quote(str(folder / lessons()[0].name))}")
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    print("To start:", join(["jupyter", "lab", str(folder / lessons()[0].name)]))

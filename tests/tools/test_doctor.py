@@ -1,5 +1,6 @@
 """`nbflow doctor` finds what is broken, and does not call what is optional a problem."""
 
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,7 @@ def test_a_sound_installation_passes_and_shows_its_caps(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code = "import sys; from nbflow.tools.command import main; sys.exit(main())"
     report = subprocess.check_output([sys.executable, "-c", code, "doctor"], text=True)
-    for part in ("reference back end", "cpu back end", "layout engine", "widgets"):
+    for part in ("reference back end", "cpu back end", "layout engine", "widgets", "%%nbflow"):
         assert re.search(f"^ok +{part}", report, re.MULTILINE)
     assert re.search("^absent +gpu back end", report, re.MULTILINE)
     assert f"threads = 1 in {tmp_path}" in report
@@ -41,3 +42,13 @@ def test_each_problem_comes_with_its_fix(tmp_path, monkeypatch, capsys):
     assert re.search(r"PROBLEM +site limits .*'many'.*\n +Fix: correct that file", report)
     assert re.search(r"PROBLEM +layout engine .*libgvc.*\n +Fix: .*pygraphviz", report)
     assert re.search(r"PROBLEM +widgets .*\n +Fix: .*ipywidgets", report)
+
+
+def test_an_ipython_on_which_the_magic_fails_is_a_problem(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from IPython import InteractiveShell; del InteractiveShell.set_custom_exc"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert main(["doctor"]) == 1
+    report = capsys.readouterr().out
+    assert re.search(r"PROBLEM +%%nbflow .*set_custom_exc.*\n +Fix: .*ipython", report)

@@ -8,6 +8,7 @@ import pytest
 
 import nbflow as nf
 from nbflow.backends.cuda.cards import UnusableCardError, find_cards
+from nbflow.tools import doctor
 
 CAPABILITIES = {"P100": (6, 0), "V100": (7, 0), "T4": (7, 5), "H100": (9, 0), "X1": (13, 0)}
 ARCHITECTURES = {12: [50, 60, 70, 75, 80, 90, 120], 13: [75, 80, 90, 120]}
@@ -99,3 +100,21 @@ def test_a_machine_without_a_card_has_nothing_to_repair(machine, driver):
 def test_an_old_card_does_not_hide_a_new_one(machine):
     machine("P100", "H100")
     assert [bool(card.problem) for card in find_cards()] == [True, False]
+
+
+@pytest.mark.parametrize("names", [["V100"], ["V100", "H100"]])
+def test_auto_goes_on_to_the_cpu_after_one_line(machine, names):
+    machine(*names)
+    with pytest.warns(UserWarning, match="CUDA 13 has dropped") as told, nf.Session() as session:
+        assert session.run(nf.constant(1.0) + 1) == 2
+        assert session.backend == "cpu"
+    assert len(told) == 1 and "\n" not in str(told[0].message)
+    with pytest.raises(UnusableCardError):
+        nf.Session("gpu")
+
+
+def test_the_doctor_calls_an_unusable_card_a_problem(machine, monkeypatch, capsys):
+    machine("V100")
+    monkeypatch.setattr(doctor, "_CHECKS", [c for c in doctor._CHECKS if c.part == "gpu back end"])
+    assert not doctor.examine()
+    assert "PROBLEM gpu back end       The V100" in capsys.readouterr().out
