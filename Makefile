@@ -7,8 +7,17 @@ EXECUTE := $(BIN)/jupyter nbconvert --execute --ExecutePreprocessor.store_widget
 	--ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True
 # The saved outputs of the lessons name their devices.
 ON_CPU := CUDA_VISIBLE_DEVICES=
+# Other platforms, and the tests that run on each. docs/platforms.md says what they need.
+ENVIRONMENTS ?= build/environments
+PLATFORMS := colab lowest windows arm
+CORE := tests/backends/test_engine.py tests/ops/test_table.py::test_a_back_end_agrees_with_the_reference
+EMULATED := $(CORE) tests/backends/test_kernels.py tests/backends/test_vector_math.py \
+	tests/train/test_resume.py tests/formats/test_checkpoint.py tests/tools/test_doctor.py
+test-colab: TESTS ?= -n 2 tests/notebook tests/test_beside_numba.py --nbflow $(QUICKSTART)
+test-lowest: TESTS ?= -n 2 $(CORE)
+test-windows test-arm: TESTS ?= $(EMULATED)
 
-.PHONY: lab demo notebooks test test-all test-slow lint bench
+.PHONY: lab demo notebooks test test-all test-slow lint bench $(PLATFORMS:%=test-%)
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab --allow-root $(QUICKSTART)
@@ -28,6 +37,9 @@ test-slow: .venv/.dev
 
 test-all: test test-slow
 
+$(PLATFORMS:%=test-%): test-%: $(ENVIRONMENTS)/%/.made
+	$(ON_CPU) $(ENVIRONMENTS)/$*/bin/python -m pytest -m "not slow" $(TESTS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,6 +50,10 @@ bench: .venv/.bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(ENVIRONMENTS)/%/.made: .ci/environments/% .ci/environments/colab.txt pyproject.toml | .venv/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $< $(@D)
+	touch $@
 
 # A stamp for each extra of pyproject.toml that has been installed.
 .venv/.%: pyproject.toml | $(BIN)/python
