@@ -110,7 +110,7 @@ class _TableWriter:
         self.objects: dict[str, bytes] = {}
 
     def write(self, tasks: Sequence[Task]) -> float:
-        """Add the rows of `tasks`. Returns how long the stoppable ones take, in one core's slots."""
+        """Add the rows of `tasks`. Returns the time of the stoppable ones, in a core's slots."""
         return sum(map(self._task, tasks))
 
     def _task(self, task: Task) -> float:
