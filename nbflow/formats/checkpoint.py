@@ -15,6 +15,7 @@ from nbflow.formats import checkpoint_file, matching
 from nbflow.formats.checkpoint_file import Contents
 from nbflow.ir.errors import FormatError, GraphError, ShapeError
 from nbflow.ir.graph import Value
+from nbflow.ir.habits import misfit
 from nbflow.ir.messages import counted, warn
 from nbflow.ir.types import Array
 from nbflow.nn.module import Module, warn_of_borrowed
@@ -124,7 +125,7 @@ def save(
 
 def load(
     path: str | os.PathLike[str],
-    target: Any,
+    target: Any = None,
     session: Session | None = None,
     *,
     strict: bool = True,
@@ -145,6 +146,9 @@ def load(
     Missing from the file: layers.1.weight
     """
     file, session = _as_path(path, "load"), _session_of(target, session)
+    if target is None:
+        remedy = "Build the model first, and then write nf.load(path, net)."
+        raise misfit("A checkpoint holds values and no code, so it needs a target", remedy)
     contents = checkpoint_file.read(file)
     contents.verify()
     if isinstance(target, Resumable) and not contents.notes:

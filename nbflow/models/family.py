@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,10 +51,15 @@ class Family(NamedTuple):
         return path.replace("*", "{}").format(*numbers)
 
 
+def tanh_gelu(x: Any) -> Any:
+    """GELU by its tanh approximation, as in GPT-2."""
+    return ops.gelu(x, approximate=True)
+
+
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "gelu": ops.gelu,
-    "gelu_new": functools.partial(ops.gelu, approximate=True),
-    "gelu_pytorch_tanh": functools.partial(ops.gelu, approximate=True),
+    "gelu_new": tanh_gelu,
+    "gelu_pytorch_tanh": tanh_gelu,
     "relu": ops.relu,
     "silu": ops.silu,
     "swish": ops.silu,

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Self, SupportsIndex
 
+import numpy as np
+
 from nbflow.ir import origin
 from nbflow.ir.graph import Value, next_serial
 from nbflow.ir.habits import misfit, refusing, with_advice
@@ -164,7 +166,7 @@ class Module:
         return self._set_frozen(False)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Keras's `trainable = False` freezes. PyTorch's `training = False` would do nothing."""
+        """`trainable = False` freezes, as in Keras. Other libraries' assignments get a warning."""
         if name in _SWITCHES and isinstance(value, int):
             (self.unfreeze if value else self.freeze)()
         elif (
@@ -173,6 +175,12 @@ class Module:
             and origin.user_frame().f_locals.get("self") is not self  # else it is its own flag
         ):
             warn(f"Setting training on a {type(self).__name__} changes nothing. {_MODE}")
+        elif isinstance(value, np.ndarray) and isinstance(vars(self).get(name), Variable):
+            warn(
+                f"An array has taken the place of the variable {name}, so it is not trained or "
+                f"saved, and earlier calls still use the variable. To set its value, write "
+                f"nf.default_session().assign(layer.{name}, array)."
+            )
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

@@ -194,6 +194,8 @@ def test_other_mistakes_are_named(path):
         nf.load(path, model.net)
     with pytest.raises(nf.GraphError, match="The path comes first"):
         nf.save(model.net, path)
+    with pytest.raises(nf.GraphError, match="Build the model first"):
+        nf.load(path)
     with pytest.raises(nf.GraphError, match="not of a list"):
         nf.save(path, [model.net])
     with pytest.raises(nf.GraphError, match="maps names to variables"):

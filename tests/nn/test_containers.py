@@ -170,6 +170,8 @@ def test_habits_from_pytorch_and_keras_work_or_are_answered():
         net.parameters()
     with pytest.warns(UserWarning, match="changes nothing"):
         net.fc.training = False
+    with pytest.warns(UserWarning, match=r"assign\(layer\.weight"):
+        net.fc.weight = np.ones((2, 1))
     with pytest.raises(nf.NbflowError, match="belongs to the run"):
         nn.Sequential(net)(X, training=True)
 
