@@ -149,6 +149,8 @@ def load(
     if target is None:
         remedy = "Build the model first, and then write nf.load(path, net)."
         raise misfit("A checkpoint holds values and no code, so it needs a target", remedy)
+    if isinstance(target, Module):
+        warn_of_borrowed(target, "loaded")
     contents = checkpoint_file.read(file)
     contents.verify()
     if isinstance(target, Resumable) and not contents.notes:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
+import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -84,10 +86,16 @@ def _config(family: Family, stored: Mapping[str, Any], settings: dict[str, Any])
             raise UnsupportedModelError(f"The setting {name} is unsupported.")
     for name in family.only.keys() & stored.keys():
         supported(f"The setting {name} =", stored[name], family.only[name])
-    fields = [field.name for field in dataclasses.fields(family.config)]
+    fields = {field.name: str(field.type) for field in dataclasses.fields(family.config)}
     if unknown := [name for name in settings if name not in fields]:
         raise misfit(f"This model has no setting {unknown[0]}", f"It has {', '.join(fields)}.")
-    return family.config(**{name: stored[name] for name in fields if name in stored} | settings)
+    given = {name: stored[name] for name in fields if name in stored} | settings
+    for name, value in given.items():
+        kind: Any = {"int": numbers.Integral, "float": numbers.Real}.get(fields[name])
+        if kind and not (isinstance(value, kind) and 0 <= float(value) < math.inf):
+            number = "a number" if kind is numbers.Real else "a whole number"
+            raise FormatError(f"The setting {name} has to be {number} from 0 up, not {value!r}.")
+    return family.config(**given)
 
 
 def _arguments(family: Family, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -225,7 +226,7 @@ def live_modules() -> list[Module]:
 
 def warn_of_borrowed(module: Module, action: str) -> None:
     """Warn if the module's call uses weights that `variables` cannot find, as in a lambda."""
-    if borrowed := _borrowed.get(module):
+    if borrowed := _borrowed[module] if module in _borrowed else _enclosed(module):
         held = set(Module.variables(module).values())
         if missed := [variable for variable in borrowed if variable not in held]:
             warn(
@@ -233,6 +234,24 @@ def warn_of_borrowed(module: Module, action: str) -> None:
                 f"not {action}:\n{lines_of(missed[:6])}\nKeep their layer as an attribute of a "
                 "Module, and not only inside a function."
             )
+
+
+def _enclosed(module: Module) -> list[Variable]:
+    """For a module that has not been called yet, the weights in the closures of its functions."""
+    attributes = [
+        a for _, x in walk(module) if isinstance(x, Module) for a in x._attributes().values()
+    ]
+    held = [f for a in attributes for f in (a if isinstance(a, list | tuple) else [a])]
+    cells = [
+        cell for f in held if isinstance(f, types.FunctionType) for cell in f.__closure__ or ()
+    ]
+    # The referents of a cell are its contents, or nothing while it is still empty.
+    found = walk([x for x in gc.get_referents(*cells) if not _holds(x, module)])
+    return [x for _, x in found if isinstance(x, Variable) and x.trainable]
+
+
+def _holds(outer: Any, module: Module) -> bool:
+    return any(part is module for _, part in walk(outer))
 
 
 class _Slice(list[Any]):

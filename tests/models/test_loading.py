@@ -132,6 +132,8 @@ def gpt2(tmp_path):
             {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2}},
             "rope_type = 'linear'",
         ),
+        ({"n_head": "2"}, "n_head has to be a whole number"),
+        ({"layer_norm_epsilon": float("nan")}, "layer_norm_epsilon has to be a number"),
         ({"n_layer": 1}, r"transformer\.h\.1\.attn\.c_attn\.bias has no place"),
         ({"n_layer": 3}, r"blocks\.2\.attention_norm\.scale is missing"),
         ({"vocab_size": 61}, r"the shape \(60, 16\), not \(61, 16\)"),

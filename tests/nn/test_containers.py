@@ -89,12 +89,19 @@ def test_a_module_of_another_session_is_not_copied_untrained():
         copy.deepcopy(net)
 
 
-def test_weights_that_a_module_does_not_hold_are_reported(tmp_path):
+@pytest.mark.parametrize("called", [False, True])
+def test_weights_that_a_module_does_not_hold_are_reported(tmp_path, called):
     inner = nn.Dense(2, 2)
     net = nn.Sequential(nn.Dense(2, 2), lambda h: h + inner(h))
-    net(X)
-    actions = {"saved": lambda m: nf.save(tmp_path / "m", m), "copied": copy.deepcopy}
-    for word, action in (actions | {"frozen": nn.Module.freeze}).items():
+    if called:
+        net(X)
+    actions = {
+        "saved": lambda module: nf.save(tmp_path / "m", module),
+        "loaded": lambda module: nf.load(tmp_path / "m", module),
+        "copied": copy.deepcopy,
+        "frozen": nn.Module.freeze,
+    }
+    for word, action in actions.items():
         with pytest.warns(UserWarning, match=f"(?s)are not {word}.*inner = nn.Dense"):
             action(net)
     net.inner = inner

@@ -156,6 +156,16 @@ def test_pytorchs_squeeze_of_a_dynamic_dim_needs_it_to_be_one():
         output(model)
 
 
+def test_what_an_upgrade_inserts_stays_in_its_layer():
+    model = parsed(
+        """g (float[3, 6, 4] x) => (float[3, 6, 4] y) {
+        ["/layer/Tanh"] h = Tanh(x)  ["/layer/Softmax"] y = Softmax(h) }""",
+        opset=11,
+    )
+    y = nf.import_onnx(model).outputs["y"]
+    assert nf.inspect(y).outputs["layer"] is y
+
+
 def layered():
     model = parsed("""g (float[batch, time, 4] x) => (float[batch, time, 2] y) {
         ["/body/body.0/MatMul"] h = MatMul(x, "onnx::MatMul_7")  ["/body/Tanh"] y = Tanh(h) }""")

@@ -11,7 +11,9 @@ from nbflow.ir import origin
 from nbflow.ir.graph import Value
 
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
-_MADE_UP_BY_EXPORTER = re.compile(r".*_output_\d+|val_\d+|onnx::.*|\d+", re.DOTALL)
+_MADE_UP_BY_EXPORTER = re.compile(
+    r".*_output_\d+(_intermediate)?|(val_|_v_)?\d+|onnx::.*", re.DOTALL
+)
 
 
 class Scopes:
@@ -39,6 +41,17 @@ class Scopes:
     def label(name: str) -> str | None:
         """The name of a value, unless it says less than the name of its op."""
         return None if _MADE_UP_BY_EXPORTER.fullmatch(name) else name
+
+
+def name_the_unnamed(graph: onnx.GraphProto) -> None:
+    """Put the nodes that an upgrade inserted into the module of the node before them."""
+    modules, module = dict[str, str](), ""
+    for node in graph.node:
+        if not node.name:
+            module = modules.get(node.input[0], module) if node.input else module
+            node.name = f"{module}/{node.op_type}" if module else ""
+        module = node.name.rpartition("/")[0]
+        modules.update(dict.fromkeys(node.output, module))
 
 
 def weight_paths(graph: onnx.GraphProto) -> dict[str, str]:

@@ -11,6 +11,7 @@ from onnx import defs, helper, shape_inference, version_converter
 
 from nbflow.formats.onnx.importing.converters import CONVERTERS
 from nbflow.formats.onnx.importing.converters.resampling import OLD_ROUNDING
+from nbflow.formats.onnx.importing.scopes import name_the_unnamed
 from nbflow.formats.onnx.protocol import ELEMENT_TYPES, TRAINABLE, UnsupportedError
 from nbflow.ir.graph import Value
 
@@ -100,6 +101,7 @@ def upgraded(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
             f"{name} has opset {version}, and the onnx library cannot upgrade it to "
             f"{OLDEST_OPSET}:\n  {error}\nExport the model again, with a newer opset."
         ) from None
+    name_the_unnamed(new.graph)
     weights = {tensor.name for tensor in model.graph.initializer}
     for tensor in new.graph.initializer:
         if tensor.name not in weights:  # it was an attribute
