@@ -131,7 +131,7 @@ class Optimizer:
     @property
     def settings(self) -> dict[str, Any]:
         """What is built into the updates. A trainer builds its step again when these change."""
-        simple = int | float | tuple | None
+        simple = (int, float, tuple, type(None))
         found = {k: v for k, v in vars(self).items() if isinstance(v, simple) or callable(v)}
         return found | {"_scales": self._scales, "_decays": self._decays}
 

@@ -311,6 +311,8 @@ class Loop:
 
     def _settle(self) -> None:
         """Record the steps that were committed before the loop was left, and nothing beyond."""
+        if hasattr(self, "_training"):
+            self._training.abandon()
         with suppress(NbflowError):  # a step in flight failed too; it will again after `resume`
             self._session.synchronize()
         if not self._session.closed:

@@ -75,8 +75,9 @@ class Objective:
         self.metrics = _checked_metrics(metrics, [phase.name for phase in phases])
         self.updates = _checked_updates(updates)
         self._gradients = {p: p.optimizer.gradients(p.loss, p.variables) for p in phases}
-        for phase, gradients in self._gradients.items():
-            phase.optimizer.apply(gradients)  # which makes the state that a checkpoint may fill
+        self._applied = {  # this also makes the optimisers' state, which a checkpoint may fill
+            p: (p.optimizer.settings, p.optimizer.apply(g)) for p, g in self._gradients.items()
+        }
         self.optimizers = list(dict.fromkeys(phase.optimizer for phase in phases))
         self.trained = {v for gradients in self._gradients.values() for v in gradients}
         losses = {phase.name: phase.loss for phase in phases}
@@ -111,6 +112,12 @@ class Objective:
             return phase.optimizer.gradients(loss, list(own))
         pairs = zip(own, gradients_or_none(loss, list(own)), strict=True)  # frozen since
         return {variable: gradient for variable, gradient in pairs if gradient is not None}
+
+    def applied(self, phase: Phase, gradients: Updates) -> Updates:
+        """The updates of the phase's optimiser, with its present settings."""
+        settings, updates = self._applied[phase]
+        same = gradients is self._gradients[phase] and settings == phase.optimizer.settings
+        return updates if same else phase.optimizer.apply(gradients)
 
     def inputs(self, fed: Container[Value] = ()) -> list[Tensor]:
         """The placeholders that a training step needs beside `fed`."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from nbflow.formats.checkpoint import Saved, Snapshot
 from nbflow.ir.errors import GraphError
@@ -30,6 +30,7 @@ from nbflow.train.objective import Objective, Phase, checked_phases
 from nbflow.train.parallel import checked_devices
 from nbflow.train.stepping.step_cache import FitInputs, StepCache
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _NOTHING = FitInputs(None, {}, None, ())
 _INFERENCE_BATCH = 256
 _AS_A_DICT = "The data is one dict, with placeholders as keys: {x: inputs, y: targets}."
@@ -43,6 +44,10 @@ _KERAS_ARGUMENTS = {
     "initial_epoch": "A trainer goes on where it was: nf.load it, and call resume.",
     "max_epochs": "Use epochs=.",
 }
+
+
+def _advised(method: _Method) -> _Method:
+    return with_advice(method, _KERAS_ARGUMENTS)
 
 
 @refusing({"compile": "The loss, the optimiser and the metrics are the arguments of nf.Trainer."})
@@ -134,6 +139,7 @@ class Trainer:
         """What a fit changes of the model, by path: all that is not frozen, and its averages."""
         return dict(self._objective.changing)
 
+    @_advised
     def fit(
         self,
         data: Any = None,
@@ -239,6 +245,7 @@ class Trainer:
         self._controls.wait(timeout)
         return self.history
 
+    @_advised
     def evaluate(
         self, data: Any = None, *arrays: Any, batch_size: int | None = None, feeds: Any = None
     ) -> dict[str, float]:
@@ -251,6 +258,7 @@ class Trainer:
         values, inputs = self._infer(logged, data, batch_size, feeds, self.step)
         return self._cache.scores(values, inputs.data)
 
+    @_advised
     def predict(
         self, fetches: Any, data: Any = None, *, batch_size: int | None = None, feeds: Any = None
     ) -> Any:
@@ -260,8 +268,6 @@ class Trainer:
             example = usage(self._objective.inputs()[:1])
             raise misfit("predict takes the tensors first", f"Write predict(logits, {example}).")
         return trees.unflatten(structure, self._infer(tensors, data, batch_size, feeds, None)[0])
-
-    fit, evaluate, predict = (with_advice(f, _KERAS_ARGUMENTS) for f in (fit, evaluate, predict))
 
     def collect(self) -> None:
         """Wait for the steps in flight, and bring `history` up to date."""
@@ -281,7 +287,7 @@ class Trainer:
             "counts": dict(zip(counts, self.session.read(counts.values()), strict=True)),
         }
         arrays = {f"{part}/{key}": x for part, each in parts.items() for key, x in each.items()}
-        notes = {
+        notes: dict[str, Any] = {
             "seed": self.seed,
             "course": self.position and saving.write_position(self.position),
         }

@@ -134,6 +134,13 @@ def test_a_later_fit_without_validation_watches_the_loss(tmp_path):
         trainer.fit(callbacks=[nf.EarlyStopping("val_loss")])
 
 
+def test_the_same_run_again_is_no_other_run_even_through_a_wrapper(tmp_path, recwarn):
+    keeper = nf.Checkpoint(tmp_path)
+    for callback in (keeper, SimpleNamespace(on_epoch=keeper.on_epoch, on_end=keeper.on_end)):
+        bowl().fit(epochs=2, callbacks=[callback])
+    assert not recwarn
+
+
 def test_the_direction_of_a_name():
     assert [higher_is_better(k, None) for k in ("val_brier_score", "f1_score")] == [False, True]
     with pytest.raises(nf.GraphError, match="a lower or a higher neg_mse"):

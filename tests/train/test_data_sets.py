@@ -65,21 +65,41 @@ def test_a_stream_of_examples_is_put_in_batches():
     assert_same_run(model().fit(zip(X, Y, strict=True)), plain_run("reference", shuffle=False))
 
 
-def test_the_next_batch_is_made_while_the_step_runs():
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_next_batch_is_made_while_the_step_runs(accumulate):
     making, overlapped = threading.Semaphore(0), []
 
     def batches():
-        for _ in range(4):
+        for number in range(1, 5):
             time.sleep(0.005)
             yield (np.ones(2),)
-            making.release()  # the step on the batch before waits for this
+            if number % accumulate == 0:
+                making.release(accumulate)  # the step on the batches before waits for this
 
     x = nf.watch(
         nf.placeholder(("batch",)), into=lambda _: overlapped.append(making.acquire(timeout=9))
     )
-    trainer = nf.Trainer(nf.variable(1.0) * nf.mean(x), nf.optim.SGD(0.1))
+    trainer = nf.Trainer(nf.variable(1.0) * nf.mean(x), nf.optim.SGD(0.1), accumulate=accumulate)
     trainer.fit(batches())
     assert overlapped == [True] * 4
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_slow_iterable_sees_the_weights_of_the_step_before_and_its_nan_is_traced(
+    session, accumulate
+):
+    x, w, seen = nf.placeholder(("batch",)), nf.variable(0.0), []
+
+    def batches():
+        for number in range(8):
+            seen.append(session.run(w))
+            time.sleep(0.002)
+            yield {x: [1, 1 if number < 2 * accumulate else np.nan]}
+
+    trainer = nf.Trainer(-w * nf.mean(x), nf.optim.SGD(1.0), session=session, accumulate=accumulate)
+    with pytest.raises(nf.FeedError, match=r"(?s)In step 2,.*in row 1"):
+        trainer.fit(batches())
+    assert seen[: 3 * accumulate : accumulate] == [0, 1, 2]
 
 
 def test_a_stop_during_a_slow_generator_loses_no_batch():

@@ -109,6 +109,9 @@ def test_a_graph_that_mixes_rows_is_not_cut():
     for one, other in zip(got, expected, strict=True):
         np.testing.assert_allclose(one, other, rtol=1e-5)
     assert trainer.evaluate(data, batch_size=5)["loss"] == pytest.approx(expected[0].mean())
+    trainer.fit(data, batch_size=None)
+    with pytest.warns(UserWarning, match="If that axis is time"):
+        trainer.fit(data, batch_size=5)
 
 
 def test_a_contrastive_loss_keeps_its_batches():

@@ -46,47 +46,52 @@ class Checkpoint(WeightKeeper):
         self.last, self.best = folder / "last.safetensors", folder / "best.safetensors"
         self.every_steps = whole_number("every_steps", every_steps, 1)
         self.trainable_only = trainable_only
+        self._earlier_best: History | None = None
         if self.every_steps:  # only then, since on_step makes the loop wait for every step
             self.on_step = self._save_if_due
 
     def on_start(self, trainer: Trainer) -> None:
-        self._ranks = self._started = False
-        ranks = self.monitor is not None or not trainer.history.losses[1:]
+        self._ranks = ranks = self.monitor is not None or not trainer.history.losses[1:]
         if ranks:
             super().on_start(trainer)
+        self._fit = None
         require_writable(self.last.parent)
         last, best = _history_in(self.last), _history_in(self.best)
         self._other_last = last is not None and not is_same_run(last, trainer.history)
-        self._other_best = best is not None and not is_same_run(best, trainer.history)
+        self._earlier_best = best
         self._score = self._score_of(best.results) if ranks and best is not None else math.nan
         """Of the best file, where lower is better. NaN if it has none to compare."""
-        self._ranks, self._started = ranks, True
+        self._fit = trainer.position
 
     def before_epoch(self, trainer: Trainer) -> None:
+        self._join(trainer)
         if self._ranks:
             self._keep_start(trainer)
 
     def on_epoch(self, trainer: Trainer) -> None:
+        self._join(trainer)
         score = self._sign * trainer.history[self._name][-1] if self._ranks else math.nan
         if not math.isnan(score) and not score >= self._score:
             if math.isnan(self._score) and self.best.exists():
                 _set_aside(self.best, f"was not chosen by {self._name}", trainer)
             self._save_best(trainer)
-            self._score, self._other_best = score, False
+            self._score, self._earlier_best = score, None
         self._save_last(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
+        self._join(trainer)
         assert trainer.position
         if not trainer.position.is_complete:
             self._save_last(trainer)
-        if self._other_best and not math.isnan(self._score):
+        best = self._earlier_best
+        if best and not math.isnan(self._score) and not is_same_run(best, trainer.history):
             warn(
                 f"{self.best} is still that of another run, whose {self._name} of "
                 f"{self._sign * self._score:.4g} this one has not beaten. Give each run a folder."
             )
 
     def on_interrupt(self, trainer: Trainer) -> None:
-        if getattr(self, "_started", False):
+        if self._fit is trainer.position:
             self._save_last(trainer)
 
     def _score_of(self, results: dict[str, float]) -> float:
@@ -96,6 +101,7 @@ class Checkpoint(WeightKeeper):
         return math.nan if unlike else self._sign * results.get(self._name, math.nan)
 
     def _save_if_due(self, trainer: Trainer) -> None:
+        self._join(trainer)
         if self.every_steps and trainer.step % self.every_steps == 0:
             self._save_last(trainer)
 

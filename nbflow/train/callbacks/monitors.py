@@ -11,7 +11,7 @@ from nbflow.ir.habits import with_advice
 from nbflow.ir.messages import warn
 from nbflow.ir.types import Array
 from nbflow.optim.settings import setting
-from nbflow.train.fit_plan import whole_number
+from nbflow.train.fit_plan import Position, whole_number
 from nbflow.train.monitoring.history import History
 from nbflow.train.trainer import Trainer
 
@@ -43,6 +43,7 @@ class Monitor:
         if not isinstance(monitor, str | None):
             raise GraphError(f'monitor is a name such as "val_loss", not {monitor!r}.')
         self.monitor, self.mode, self.min_delta = monitor, mode, abs(min_delta)
+        self._fit: Position | None = None
 
     def on_start(self, trainer: Trainer) -> None:
         """Settle what to watch in this fit, so that a mistake is noticed before the first step."""
@@ -66,7 +67,12 @@ class Monitor:
         is_loss = self.mode is None and name.removeprefix("val_") in history.losses
         self._sign = -1 if not is_loss and higher_is_better(name, self.mode) else 1
         self._best: int | None = None
-        self._scanned = trainer.position.first_epoch
+        self._scanned, self._fit = trainer.position.first_epoch, trainer.position
+
+    def _join(self, trainer: Trainer) -> None:
+        """Start now, if a user's own callback passes on only some of the hooks."""
+        if self._fit is not trainer.position:
+            self.on_start(trainer)
 
     def _best_epoch(self, history: History) -> int | None:
         """The last epoch of this fit that improved on all before it by over `min_delta`."""
@@ -137,10 +143,12 @@ class EarlyStopping(WeightKeeper):
     __init__ = with_advice(__init__, {"restore_best_weights": "Use restore_best=."})
 
     def before_epoch(self, trainer: Trainer) -> None:
+        self._join(trainer)
         if self.restore_best:
             self._keep_start(trainer)
 
     def on_epoch(self, trainer: Trainer) -> None:
+        self._join(trainer)
         history = trainer.history
         if self._best_epoch(history) == len(history.epoch_ends) - 1 and self.restore_best:
             trainer.best_weights = self._scored_weights(trainer) or read_weights(trainer)
@@ -183,6 +191,7 @@ class ReduceOnPlateau(Monitor):
         self.min_lr = setting("min_lr", min_lr)
 
     def on_epoch(self, trainer: Trainer) -> None:
+        self._join(trainer)
         waited, rate = self._waited(trainer), trainer.learning_rate
         if waited and waited % self.patience == 0 and rate > self.min_lr * (1 + 1e-6):
             trainer.set_learning_rate(max(rate * self.factor, self.min_lr))

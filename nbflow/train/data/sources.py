@@ -15,7 +15,7 @@ import numpy as np
 from nbflow import ops
 from nbflow.ir import origin
 from nbflow.ir.graph import Value
-from nbflow.ir.traversal import rewrite
+from nbflow.ir.traversal import RewriteRule, rebuild, rewrite
 from nbflow.ir.types import INT64, Array
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.ops.shapes.gather_scatter import gather_op
@@ -76,13 +76,18 @@ class Source:
         yield from [self._batch][first:]
 
     def compile(
-        self, fetches: Any, updates: dict[Variable, Tensor], clock: Variable | None, training: bool
+        self,
+        fetches: Any,
+        updates: dict[Variable, Tensor],
+        clock: Variable | None,
+        training: bool,
+        rule: RewriteRule = rebuild,
     ) -> Step:
         """A step that reads from this source, and moves it on unless it leaves `clock` as it is."""
         leaves, structure = trees.flatten((fetches, updates))
         kept: dict[Value, Value] = {x: x for x in [*self.whole, *self.batched]}
         fetches, updates = trees.unflatten(
-            structure, rewrite(leaves, replacements=kept | self.replacements)
+            structure, rewrite(leaves, rule, kept | self.replacements)
         )
         if clock is None or updates.get(clock) is not clock:
             updates |= self.updates

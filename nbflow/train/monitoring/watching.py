@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from nbflow.ops.core.batching import same_op
 from nbflow.ops.core.record import TensorOp, like_first
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
-from nbflow.support import trees
-
-_T = TypeVar("_T")
 
 
 def watch(x: Any, label: str | None = None, *, into: Any = None, gradient: bool = False) -> Tensor:
@@ -65,18 +62,13 @@ def is_watch(node: Node) -> bool:
     return node.op.vjp is _pass_back
 
 
-def unwatched(tree: _T, fed: Collection[Value]) -> _T:
-    """The same tensors without their reports, for a step that repeats the work of another."""
-
-    def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
-        if is_watch(node):
-            return inputs
-        bodies = {}
-        for name, body in functions(node).items():
-            results = tuple(rewrite(body.results, rule))
-            if any(new is not old for new, old in zip(results, body.results, strict=True)):
-                bodies[name] = body._replace(results=results)
-        return rebuild(node, inputs, {**node.attrs, **bodies} if bodies else None)
-
-    leaves, structure = trees.flatten(tree)
-    return cast(_T, trees.unflatten(structure, rewrite(leaves, rule, {x: x for x in fed})))
+def unwatch(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+    """The rule that takes the reports out of a step that repeats the work of another."""
+    if is_watch(node):
+        return inputs
+    bodies = {}
+    for name, body in functions(node).items():
+        results = tuple(rewrite(body.results, unwatch))
+        if any(new is not old for new, old in zip(results, body.results, strict=True)):
+            bodies[name] = body._replace(results=results)
+    return rebuild(node, inputs, {**node.attrs, **bodies} if bodies else None)

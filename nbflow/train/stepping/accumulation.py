@@ -8,7 +8,9 @@ at all, and a checkpoint needs to know nothing of it.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
@@ -21,12 +23,12 @@ from nbflow.ir.types import INT64, Array
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.optim.optimizer import Updates
 from nbflow.runtime.step import Step
-from nbflow.support.interrupts import uninterrupted
+from nbflow.support.interrupts import raise_if_stopped, stopping_when, uninterrupted
 from nbflow.train.data.forms import Columns
 from nbflow.train.data.sources import Batch, Source
 from nbflow.train.monitoring.postmortem import Suspect
 from nbflow.train.monitoring.probe import Probe
-from nbflow.train.monitoring.watching import unwatched
+from nbflow.train.monitoring.watching import unwatch
 from nbflow.train.objective import placeholders
 from nbflow.train.stepping import runs as graphs
 from nbflow.train.stepping.runs import Run
@@ -46,12 +48,34 @@ class Accumulating(Training):
     """Takes each step on the `parts` of a batch, one after the other."""
 
     def launch(self, batch: Batch, steps: int, detached: bool) -> None:
-        for _ in range(steps):
-            gathered = []
-            for program in self._programs[:-1]:
-                for number in range(len(batch.parts)) if program.for_each_batch else [-1]:
-                    gathered.append(self._call(program, batch.parts, number))
-            self._call(self._programs[-1], batch.parts, -1, gathered)
+        self._abandoned = False
+        if not detached:
+            for _ in range(steps):
+                self._take(batch)
+            return
+        holding, helper = threading.Event(), ThreadPoolExecutor(1, "nbflow-step")
+
+        def take() -> None:
+            with self._session.lock:  # so an iterable that reads the weights sees this step's
+                holding.set()
+                with stopping_when(lambda: self._abandoned):
+                    self._take(batch)
+
+        self._job = helper.submit(take)
+        helper.shutdown(wait=False)
+        holding.wait()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        super().abandon()
+
+    def _take(self, batch: Batch) -> None:
+        gathered = []
+        for program in self._programs[:-1]:
+            for number in range(len(batch.parts)) if program.for_each_batch else [-1]:
+                raise_if_stopped()
+                gathered.append(self._call(program, batch.parts, number))
+        self._call(self._programs[-1], batch.parts, -1, gathered)
 
     def suspects(self) -> tuple[list[Suspect], Columns, slice]:
         return self._last
@@ -92,7 +116,7 @@ class Accumulating(Training):
             if number < len(runs) - 1:
                 logged |= (kept := {name: _like(x) for name, x in results.items()})
                 writes = {self._in_scratch(v): x for v, x in updates.items()}
-                extra = {cast(Variable, kept[name]): x for name, x in results.items()}
+                extra = {kept[name]: x for name, x in results.items()}
                 self._add(source, Suspect(run.phase, None, writes), extra)
         state = dict(self._scratch) | updates
         state |= graphs.following(after, fed, state)
@@ -117,7 +141,8 @@ class Accumulating(Training):
         }
         share = _share_of_loss(counts)
         needed = {node.outputs[0] for node in ordered([share], set(fed))}
-        counting = unwatched({v: x for v, x in counts.updates.items() if v in needed}, fed)
+        counting = {v: x for v, x in counts.updates.items() if v in needed}
+        counting = graphs.rewritten(counting, fed, unwatch)
         adding = {v: x for total in totals.values() for v, x in total.updates.items()}
         run, adding = self._spread((run._replace(loss=share, logged={}), adding))
         run = graphs.with_statistics(run, fed)

@@ -108,7 +108,7 @@ def chained(runs: Sequence[Run], after: Updates, fed: Collection[Value]) -> list
     state: Updates = {}
     chain = []
     for number, run in enumerate(runs):
-        chain.append(on_state(run, fed, state, number * RUN_TICKS))
+        chain.append(on_state(run, fed, state, number * RUN_TICKS) if number else run)
         state |= chain[-1].updates
     chain[-1] = chain[-1]._replace(updates=chain[-1].updates | following(after, fed, state))
     return chain

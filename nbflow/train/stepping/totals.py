@@ -67,6 +67,10 @@ class Rows:
         """The number of rows in the batch."""
         return ops.constant(self.batched[0].shape[0] if self.batched else 1, FLOAT64)
 
+    def counts(self, dim: dims.Dim) -> bool:
+        """Whether `dim` goes with the number of rows."""
+        return bool(dims.symbols(dim) & self._symbols)
+
     def axes(self, value: Value) -> list[int]:
         """The axes of `value` whose size goes with the number of rows."""
         return varying_axes(value, self._symbols)

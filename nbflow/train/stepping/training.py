@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from typing import Any, cast
 
 from nbflow.ir.errors import OutOfMemoryError
-from nbflow.ir.graph import Node, Value
-from nbflow.ir.traversal import RewriteRule, rebuild
+from nbflow.ir.graph import Kind, Node, Value
+from nbflow.ir.messages import warn
+from nbflow.ir.traversal import RewriteRule, ordered, rebuild
 from nbflow.ops.core import modes
 from nbflow.ops.core.tensor import Tensor
 from nbflow.optim.optimizer import Updates
@@ -20,7 +21,7 @@ from nbflow.train.data.sources import Batch, Source
 from nbflow.train.monitoring.postmortem import Suspect
 from nbflow.train.monitoring.probe import Probe
 from nbflow.train.monitoring.statistics import Statistics
-from nbflow.train.monitoring.watching import unwatched
+from nbflow.train.monitoring.watching import unwatch
 from nbflow.train.objective import Objective, Phase
 from nbflow.train.parallel import spread_rows
 from nbflow.train.stepping import runs as graphs
@@ -46,9 +47,10 @@ class Training:
         runs = graphs.runs_of(objective)
         single = source.length == 1 and not source.iterated and objective.accumulate == 1
         logged, batched = list(objective.logged.values()), [] if single else self._batched
-        self.tally = Tally(
-            runs, Rows(logged, batched, source.whole, source.iterated), source.session
-        )
+        rows = Rows(logged, batched, source.whole, source.iterated)
+        self.tally = Tally(runs, rows, source.session)
+        if source.length != 1 and not source.iterated:
+            _warn_of_loops_over_rows(rows, [phase.loss for phase in objective.phases])
         before, after = graphs.further_updates(objective)
         runs[0].updates.update(before)
         if objective.frozen:
@@ -59,8 +61,9 @@ class Training:
         self._batch: Batch | None = None
         probe = self._build(runs, after, source)
         self._probe: Probe | None = probe
-        fetches = unwatched(graphs.on_state(probe.fetches, fed, {}), fed)
-        self._look = source.compile(fetches, {log.clock: log.clock}, log.clock, training=True)
+        self._look = source.compile(
+            probe.fetches, {log.clock: log.clock}, log.clock, True, _looking
+        )
 
     def use(self, sizes: FitHistory) -> None:
         """Choose plans by the sizes of this fit alone, so that a resumed one rounds the same."""
@@ -84,6 +87,10 @@ class Training:
         job, self._job = self._job, None
         if job:
             job.result()
+
+    def abandon(self) -> None:
+        """Forget a detached step. Whether it was committed shows in the step log."""
+        self._job = None
 
     def measure(self, step: int, batch: Batch) -> Statistics | None:
         """What the next step will see, or `None` if there is no room to look."""
@@ -129,7 +136,9 @@ class Training:
         """The gradients and the optimiser's updates of each phase, on the weights as they are."""
         losses = {run.phase: run.loss for run in runs}
         gradients = {phase: self._objective.gradients(phase, x) for phase, x in losses.items()}
-        return gradients, {phase: phase.optimizer.apply(g) for phase, g in gradients.items()}
+        return gradients, {
+            phase: self._objective.applied(phase, g) for phase, g in gradients.items()
+        }
 
     def _compile(
         self, source: Source, fetches: Any, updates: Updates, suspects: Sequence[Suspect]
@@ -137,9 +146,28 @@ class Training:
         """A step that is aborted if a suspect is not finite. Metrics may be NaN."""
         checked = {x for s in suspects for v, x in s.updates.items() if v not in self.tally.owned}
         guard = _guarding(checked | {s.loss for s in suspects if s.loss is not None})
-        fetches, updates = graphs.rewritten((fetches, updates), self._fed, guard)
-        self._steps.append(source.compile(fetches, updates, self._log.clock, training=True))
+        self._steps.append(source.compile(fetches, updates, self._log.clock, True, guard))
         return self._steps[-1]
+
+
+def _warn_of_loops_over_rows(rows: Rows, losses: list[Tensor]) -> None:
+    """A state that is carried from row to row means that the rows are not examples."""
+    for node in ordered(losses):
+        if (
+            node.op.kind is Kind.SCAN
+            and node.attrs["carries"]
+            and rows.counts(node.attrs["length"])
+        ):
+            return warn(
+                "This loop runs along the first axis of the data, which fit shuffles and cuts into "
+                f"batches.\n  {node.origin}\nIf that axis is time, put the examples first, or pass "
+                "batch_size=None."
+            )
+
+
+def _looking(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+    """The rule for a step that moves no running statistics and reports nothing."""
+    return inputs[:1] if node.op is modes.track else unwatch(node, inputs)
 
 
 def _guarding(values: set[Tensor]) -> RewriteRule:
