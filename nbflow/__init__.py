@@ -51,7 +51,7 @@ __all__ += runtime.__all__
 __all__ += transforms.__all__
 
 if _typing.TYPE_CHECKING:  # one line for each name in _LAZY, for type checkers and editors
-    from nbflow import models as models
+    import nbflow.models as models  # noqa: F401
     from nbflow.formats.checkpoint import load as load
     from nbflow.formats.checkpoint import save as save
     from nbflow.formats.onnx.exporting.model import export_onnx as export_onnx

@@ -68,6 +68,8 @@ class Objective:
     What is trained and what is frozen is settled here, when the trainer is made.
     """
 
+    _made = 0
+
     def __init__(
         self, phases: Sequence[Phase], metrics: Any, updates: Any, accumulate: int
     ) -> None:
@@ -99,6 +101,8 @@ class Objective:
         self.changing |= {
             f"optimizer/updates/{k}": v for k, v in self.further.items() if v in averaged
         }
+        Objective._made = self._number = Objective._made + 1
+        self._trainable = {key: v.trainable for key, v in self.weights.items()}
         self.owners = named_by_owners(self.trained)
         """Names that tell the layers of several modules apart, for statistics and reports."""
         self.frozen = self._frozen_statistics()
@@ -132,6 +136,15 @@ class Objective:
                 f"old model and its old weights. Run the cell that makes the Trainer again, to use "
                 f"what {name!r} builds now.",
                 StaleGraphWarning,
+            )
+
+    def warn_if_refrozen(self) -> None:
+        """Notice freezing that no trainer has been made for. A later one may be what it was for."""
+        changed = [k for k, was in self._trainable.items() if self.weights[k].trainable != was]
+        if changed and self._number == Objective._made:
+            warn(
+                f"{changed[0]} has been frozen or unfrozen since this trainer was made, which does "
+                "not change what it trains. Make a new nf.Trainer."
             )
 
     def _frozen_statistics(self) -> set[Value]:

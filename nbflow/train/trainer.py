@@ -44,6 +44,12 @@ _KERAS_ARGUMENTS = {
     "initial_epoch": "A trainer goes on where it was: nf.load it, and call resume.",
     "max_epochs": "Use epochs=.",
 }
+_A_NEW_ONE = "Make a new nf.Trainer: it goes on from the present weights."
+_NOT_SETTABLE = {
+    **dict.fromkeys(["loss", "optimizer", "accumulate"], _A_NEW_ONE),
+    **dict.fromkeys(["stop_training", "should_stop"], "Call trainer.stop()."),
+    "lr": "Call trainer.set_learning_rate(rate).",
+}
 
 
 def _advised(method: _Method) -> _Method:
@@ -99,7 +105,7 @@ class Trainer:
 
     @property
     def loss(self) -> Tensor:
-        """That of the first phase. It is built into the step: for another, make a new trainer."""
+        """That of the first phase."""
         return self.phases[0].loss
 
     @property
@@ -107,10 +113,13 @@ class Trainer:
         """That of the first phase."""
         return self.phases[0].optimizer
 
-    @optimizer.setter
-    def optimizer(self, other: Optimizer) -> None:
-        remedy = "Make a new nf.Trainer on the same loss: it goes on from the present weights."
-        raise misfit("A trainer's optimiser is built into its step", remedy)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _NOT_SETTABLE and type(self) is Trainer:  # a subclass may have a use for it
+            raise misfit(f"Setting trainer.{name} would change nothing", _NOT_SETTABLE[name])
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> None:
+        raise misfit("A trainer cannot be copied or pickled", "Use nf.save and nf.load.")
 
     @property
     def step(self) -> int:
@@ -350,6 +359,7 @@ class Trainer:
         resumed: bool = False,
     ) -> History:
         self._objective.warn_if_stale()
+        self._objective.warn_if_refrozen()
         with uninterrupted():
             self.position, self.history, self._inputs = position, position.history, inputs
             if not resumed:

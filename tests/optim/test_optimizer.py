@@ -90,6 +90,7 @@ def test_a_shared_adam_starts_afresh_for_new_variables_and_saves_both_counts(tmp
         (lambda net: optim.Adam(net.variables()), "is the learning rate, not the variables"),
         (lambda net: optim.SGD(net.variables().values(), lr=0.1), "give variables= to nf.Trainer"),
         (lambda net: optim.Adam(learning_rate=0.1), "Use lr="),
+        (lambda net: optim.lr_scheduler, "Give the optimiser a schedule="),
         (lambda net: optim.Adam().zero_grad(), "takes whole steps"),
         (lambda net: optim.Adam().param_groups, "optimizer.group"),
     ],

@@ -1,5 +1,7 @@
 """Steps with several phases, several batches, or further updates."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -139,6 +141,16 @@ def test_statistics_move_only_in_layers_that_some_phase_trains():
     assert (first, second) == (pytest.approx(5 * (1 - 0.9**2)), 0) and third > 0
 
 
+def test_freezing_is_for_trainers_made_afterwards(recwarn):
+    model = Model()
+    model.net.layers[0].freeze()
+    with pytest.warns(UserWarning, match="layers.0.weight has been frozen or unfrozen since"):
+        model.fit(steps=1)
+    nf.Trainer(model.loss, optim.SGD())
+    before = model.weights()["layers.0.weight"]
+    assert (model.fit(steps=1).weights()["layers.0.weight"] != before).any() and not recwarn
+
+
 def test_the_rates_of_phases_change_together_or_alone():
     a, b = nf.variable(0.0), nf.variable(0.0)
     trainer = nf.Trainer([nf.Phase("a", -a, optim.SGD(1.0)), nf.Phase("b", -b, optim.SGD(4.0))])
@@ -181,6 +193,8 @@ MISTAKES = {
     "Use validation=": lambda m, adam: m.trainer.fit(m.data, validation_data=m.data),
     "Make a new nf.Trainer": lambda m, adam: setattr(m.trainer, "optimizer", adam),
     r"optimiser.\n  test_phases.py, line": lambda m, adam: nf.Trainer(m.loss),
+    r"Call trainer.stop\(\)": lambda m, adam: setattr(m.trainer, "stop_training", True),
+    "Use nf.save": lambda m, adam: copy.deepcopy(m.trainer),
     "restore_best=": lambda m, adam: nf.EarlyStopping(restore_best_weights=True),
 }
 

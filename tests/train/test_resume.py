@@ -155,3 +155,21 @@ def test_two_quick_interrupts_leave_no_third_behind():
         time.sleep(0.6)
     except KeyboardInterrupt:
         pytest.fail("A third interrupt came.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_batches_of_changing_lengths_resume_from_a_file(backend, accumulate, tmp_path):
+    def build():
+        x, w = nf.placeholder(("batch", "time")), nf.variable(0.5)
+        loss = nf.mean(nf.sin(w * x) ** 2)
+        rng, shapes = np.random.default_rng(0), [(4, 9), (4, 30), (3, 9), (4, 70), (4, 9), (2, 5)]
+        options = {"accumulate": accumulate, "session": nf.Session(backend), "quiet": True}
+        trainer = nf.Trainer(loss, nf.optim.Adam(0.1), **options)
+        return trainer, [{x: rng.normal(size=shape)} for shape in shapes]
+
+    (whole, data), (cut, cut_data), (loaded, loaded_data) = build(), build(), build()
+    cut.fit(cut_data, epochs=2, callbacks=[AtStep(2, nf.Trainer.stop)])
+    nf.save(tmp_path / "run", cut)
+    nf.load(tmp_path / "run", loaded)
+    assert loaded.resume(loaded_data) == whole.fit(data, epochs=2)

@@ -114,6 +114,12 @@ def test_a_graph_that_mixes_rows_is_not_cut():
         trainer.fit(data, batch_size=5)
 
 
+def test_a_batch_dim_in_second_place_is_noticed():
+    x = nf.placeholder(("time", "batch"))
+    with pytest.warns(UserWarning, match="batch dim after the first axis"):
+        trainer_of(nf.mean(nf.variable(1.0) * x)).fit({x: X}, batch_size=5)
+
+
 def test_a_contrastive_loss_keeps_its_batches():
     x = nf.placeholder(("batch", 3))
     loss = nf.mean(nf.logsumexp(nf.variable(1.0) * x @ x.T, 1))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, cast
 
+from nbflow.ir import dims
 from nbflow.ir.errors import OutOfMemoryError
 from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.messages import warn
@@ -50,7 +51,7 @@ class Training:
         rows = Rows(logged, batched, source.whole, source.iterated)
         self.tally = Tally(runs, rows, source.session)
         if source.length != 1 and not source.iterated:
-            _warn_of_loops_over_rows(rows, [phase.loss for phase in objective.phases])
+            _warn_if_rows_are_not_examples(rows, [phase.loss for phase in objective.phases])
         before, after = graphs.further_updates(objective)
         runs[0].updates.update(before)
         if objective.frozen:
@@ -150,19 +151,26 @@ class Training:
         return self._steps[-1]
 
 
-def _warn_of_loops_over_rows(rows: Rows, losses: list[Tensor]) -> None:
-    """A state that is carried from row to row means that the rows are not examples."""
+def _warn_if_rows_are_not_examples(rows: Rows, losses: list[Tensor]) -> None:
+    """They are not if a state is carried from row to row, or another axis is called the batch."""
+    batched = set(rows.batched)
     for node in ordered(losses):
-        if (
-            node.op.kind is Kind.SCAN
-            and node.attrs["carries"]
-            and rows.counts(node.attrs["length"])
-        ):
-            return warn(
-                "This loop runs along the first axis of the data, which fit shuffles and cuts into "
-                f"batches.\n  {node.origin}\nIf that axis is time, put the examples first, or pass "
-                "batch_size=None."
-            )
+        carries = node.op.kind is Kind.SCAN and node.attrs["carries"]
+        if carries and rows.counts(node.attrs["length"]):
+            sign = "This loop runs along the first axis of the data"
+        elif node.outputs[0] in batched and _is_time_major(node.outputs[0]):
+            sign = "This has its batch dim after the first axis"
+        else:
+            continue
+        return warn(
+            f"{sign}, which fit shuffles and cuts into batches.\n  {node.origin}\n"
+            "If that axis is time, put the examples first, or pass batch_size=None."
+        )
+
+
+def _is_time_major(x: Value) -> bool:
+    first, *others = (dims.symbols(dim) for dim in x.shape)
+    return "batch" not in first and {"batch"} in others
 
 
 def _looking(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
