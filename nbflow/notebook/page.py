@@ -35,7 +35,7 @@ _SCRIPT = """(html => {
 
 def request() -> dict[str, Any]:
     """The message by which a front end asked for the cell that is running. Empty in a terminal."""
-    shell = get_ipython()
+    shell: Any = get_ipython()
     return shell.get_parent() if hasattr(shell, "kernel") else {}
 
 

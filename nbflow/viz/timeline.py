@@ -6,7 +6,7 @@ import html
 import math
 from collections.abc import Iterator, Sequence
 
-from nbflow.compiler.tasks import Transfer
+from nbflow.compiler.tasks import LibraryCall, Transfer
 from nbflow.runtime.profile import Event, Profile, Row
 from nbflow.support.units import show_bytes, show_seconds
 from nbflow.viz import markup, palette
@@ -92,10 +92,13 @@ def _lane(device: str, events: Sequence[Event], scale: float, top: int) -> Itera
             continue
         drawn, letters = x + width, int((width - 6) / _LETTER)
         facts = f"{show_seconds(event.end - event.start)}, wrote {show_bytes(event.nbytes)}"
-        tip = "\n".join(map(_escaped, dict.fromkeys([event.name, facts, event.line])))
+        task, name = event.task, event.name
+        if isinstance(task, LibraryCall):
+            name = f"{task.function.library}: {name}"
+        tip = "\n".join(map(_escaped, dict.fromkeys([name, facts, event.line])))
         yield f"<g><title>{tip}</title>{_box(x, top, max(width, 1), _BAR, _kind(event))}"
         if letters >= 4:
-            yield _text(x + 4, top + 16, markup.printable(event.name, letters), palette.INK)
+            yield _text(x + 4, top + 16, markup.printable(name, letters), palette.INK)
         yield "</g>"
 
 

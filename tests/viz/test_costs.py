@@ -5,6 +5,7 @@ import pytest
 
 import nbflow as nf
 from benchmarks import workloads
+from nbflow.backends.cpu.target import CpuTarget
 from tests.viz.graphs import lines, mlp, titles
 
 pytest.importorskip("pygraphviz", exc_type=ImportError)
@@ -90,3 +91,16 @@ def test_a_repeat_has_the_memory_of_all_its_rounds():
         h = nf.tanh(h @ nf.variable(np.eye(16), name="w"))
     picture = nf.draw(h, feeds={x: np.ones((1, 16))}, overlay="memory")
     assert lines(picture, "w")[-1].startswith("10 KiB")
+
+
+def test_a_kernel_that_updates_in_place_writes_to_its_variables(monkeypatch):
+    monkeypatch.setattr(CpuTarget, "updates_in_place", lambda self, kernel: True)
+    w = nf.variable(np.ones((512, 512)), name="w")
+    loss = nf.sum(nf.tanh(nf.ones((4, 512)) @ w))
+    with nf.Session("cpu") as session:
+        picture = nf.draw(
+            loss, updates=nf.optim.Adam(0.1).updates(loss), plan=True, session=session
+        )
+        (write,) = [a for a in picture.diagram.arrows if (a.flow, a.head.title) == ("write", "w")]
+        assert lines(picture, write.tail.title) == ["update in place"]
+        assert "define" in picture.source(write.tail.title)

@@ -64,7 +64,7 @@ class CellMagics(Magics):
             return
         session, namespace = default_session(), self.shell.user_ns
         asked = {"backend": flags.backend, "precision": flags.precision}
-        old = {"backend": session.setup.requested, "precision": session.precision}
+        old: dict[str, Any] = {"backend": session.setup.requested, "precision": session.precision}
         if changes := {name: value for name, value in asked.items() if value}:
             session.configure(**changes)
         cell, before = Cell(flags.name, body, page.cell_id()), dict(namespace)

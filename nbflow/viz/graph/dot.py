@@ -15,8 +15,8 @@ from nbflow.viz.graph.outline.outline import Flow, Role
 from nbflow.viz.markup import printable
 
 _LONGEST_LABEL = 60
-_LONGEST_ROW = 5
-"""A graph with a longer path than this runs down the page rather than across it."""
+_LONGEST_ROW, _WIDEST_ROW = 5, 110
+"""A graph with a path of more boxes or characters than this runs down the page."""
 
 _BESIDE = ("variable", "constant")
 """Their arrows bend, so that the path of the data stays straight."""
@@ -75,7 +75,7 @@ def to_dot(diagram: Diagram, direction: str | None = None) -> str:
     """DOT in which box `n` has the id `box{n}`, and arrow `n` the id `arrow{n}`."""
     if len(diagram.arrows) > _MOST_ARROWS:
         raise GraphError(f"This picture would have {len(diagram.arrows):,} arrows. {DRAW_LESS}")
-    across = _longest_path(diagram) <= _LONGEST_ROW if direction is None else direction == "right"
+    across = _fits_across(diagram) if direction is None else direction == "right"
     text = {"fontname": palette.FONT, "fontcolor": palette.MUTED}
     graph = graphviz.Digraph(
         graph_attr={
@@ -175,10 +175,17 @@ def _tooltip(lines: list[str]) -> str:
     return "&#10;".join(escaped).replace("\\", "\\" * 4)
 
 
-def _longest_path(diagram: Diagram) -> int:
-    """The boxes on the longest path, counted only up to a row's length, so cycles end."""
+def _fits_across(diagram: Diagram) -> bool:
+    """Whether every path is short enough for a row, in boxes and in characters."""
+
+    def width(box: Box) -> int:
+        return max(len(text) for text in (box.title, *(line.text for line in box.lines)))
+
     arrows = [arrow for arrow in diagram.arrows if arrow.flow in ("data", "transfer")]
-    reached, length = set(diagram.boxes), 0
-    while reached and length <= _LONGEST_ROW:
-        reached, length = {arrow.head for arrow in arrows if arrow.tail in reached}, length + 1
-    return length
+    widths = {box: width(box) for box in diagram.boxes}  # of the widest path so far that ends there
+    for _ in range(_LONGEST_ROW):
+        if max(widths.values(), default=0) > _WIDEST_ROW:
+            return False
+        longer = ((a.head, widths[a.tail] + len(a.label)) for a in arrows if a.tail in widths)
+        widths = {box: n + width(box) for box, n in sorted(longer, key=lambda pair: pair[1])}
+    return not widths

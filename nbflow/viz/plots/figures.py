@@ -191,8 +191,12 @@ def _ridges(ax: Axes, runs: Mapping[str, Mapping[str, Histogram]]) -> None:
     ax.locator_params(axis="x", nbins=5)
 
 
+def _columns(count: int) -> int:
+    return 2 if count == 4 else min(count, _COLUMNS)
+
+
 def _grid(count: int, height: float = _HEIGHT) -> tuple[Figure, list[Axes]]:
-    columns = 2 if count == 4 else min(count, _COLUMNS)
+    columns = _columns(count)
     rows = math.ceil(count / columns)
     figure = CellFigure((min(5 * columns, 9.6), height * rows), dpi=100, layout="constrained")
     axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
@@ -210,7 +214,7 @@ def _legend_below(figure: Figure, ax: Axes) -> None:
 
 
 def _legend_under(figure: Figure, ax: Axes) -> None:
-    columns = min(len(figure.axes), _COLUMNS)
+    columns = _columns(len(figure.axes))
     if legend := _legend(figure, ax, figure.get_figwidth() / columns - 0.7):
         ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.24), **legend)
 
@@ -224,8 +228,8 @@ def _legend(figure: Figure, ax: Axes, inches: float) -> dict[str, Any]:
     labels = list(map(_plain, charts.shortened([x.replace(r"\$", "$") for x in labels], room)))
     columns = max(1, min(6, (room + _KEY) // (max(map(len, labels)) + _KEY)))
     rows = math.ceil(len(labels) / columns)
-    grid = math.ceil(len(figure.axes) / _COLUMNS)
-    figure.set_figheight(max(figure.get_figheight(), grid * _HEIGHT + _ROW * (rows - 1)))
+    grid = math.ceil(len(figure.axes) / _columns(len(figure.axes)))
+    figure.set_figheight(max(figure.get_figheight(), grid * _HEIGHT + _ROW * (rows - 3)))
     spacing = {"handlelength": 1.5, "handletextpad": 0.4, "columnspacing": 1, "frameon": False}
     return {"handles": handles, "labels": labels, "ncols": columns, "fontsize": 9, **spacing}
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import BFLOAT16, Buffer
 from nbflow.compiler.plan import Plan
-from nbflow.compiler.tasks import Gemm, HostCall, Launch, Repeat, Task, Transfer
+from nbflow.compiler.tasks import Commit, HostCall, Launch, LibraryCall, Repeat, Task, Transfer
 from nbflow.ir import dims
 from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import counted
@@ -43,10 +43,7 @@ class PlanOutline:
             result = self._add("fetch", name, Origin(), self.root, buffer.device)
             result.name, result.links, result.fetched = name, [self._link(buffer)], True
         for commit in plan.commits:
-            item = self._add("update", "commit", Origin(), self.root, commit.device)
-            item.links = [self._link(buffer) for buffer in commit.sources]
-            item.details = (counted(len(commit.targets), "variable"),)
-            self.items[commit] = item
+            self._read_commit(commit)
 
     def sources(self, session: Session) -> dict[str, Callable[[], str | None]]:
         """For each generated kernel, a function that gives its code."""
@@ -77,9 +74,25 @@ class PlanOutline:
             else:
                 self._read_task(task, origin, block)
 
+    def _read_commit(self, commit: Commit) -> None:
+        """A box for the copies, and one for each kernel that updates variables in place."""
+        for launch in commit.launches:
+            variables = [self._link(buffer) for buffer in launch.writes if _is_shown(buffer)]
+            self._read_task(launch, Origin(role="update"), self.root)
+            kernel = self.items[commit] = self.items[launch]
+            kernel.details, kernel.nbytes = ("update in place",), 0
+            for variable in variables:
+                variable.source.links.append(Link(kernel, variable.shape, flow="write"))
+        if commit.targets or not commit.kernels:
+            item = self._add("update", "commit", Origin(), self.root, commit.device)
+            item.links = [self._link(buffer) for buffer in commit.sources]
+            item.details = (counted(len(commit.targets), "variable"),)
+            self.items[commit] = item
+
     def _read_task(self, task: Task, origin: Origin, block: Block) -> None:
         links = [self._link(b) for b in dict.fromkeys(task.reads) if _is_shown(b)]
-        kind = {Gemm: "BLAS", HostCall: "NumPy"}.get(type(task), type(task).__name__.lower())
+        kind = "NumPy" if isinstance(task, HostCall) else type(task).__name__.lower()
+        kind = task.function.library if isinstance(task, LibraryCall) else kind
         item = self.items[task] = self._add("kernel", kind, origin, block, task.device)
         if isinstance(task, Launch):
             item.what = f"kernel {len(self._kernels) + 1}"
@@ -88,6 +101,7 @@ class PlanOutline:
         listed = [name if count == 1 else f"{name} x{count}" for name, count in ops.items()]
         rest = len(listed) - _MOST_LISTED
         item.details = (*listed[:_MOST_LISTED], *[f"and {rest} more"] * (rest > 0))
+        item.details += ("stores bfloat16",) * any(b.dtype == BFLOAT16 for b in task.writes)
         item.links, item.nbytes = links, sum(b.nbytes for b in task.writes if _is_shown(b))
         self._writers |= dict.fromkeys(task.writes, item)
 
