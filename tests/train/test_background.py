@@ -116,3 +116,28 @@ def test_the_display_is_told_the_rate_and_its_schedule():
     with watching(Display):
         climbing().fit(steps=2, callbacks=[AtStep(1, lambda trainer: trainer.set_learning_rate(3))])
     assert seen == [(3, 1.5)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It forks.")
+def test_a_forked_child_is_told_that_the_fit_is_not_its_own():
+    code = (
+        "import os, nbflow as nf; w = nf.variable(1.0)\n"
+        "trainer = nf.Trainer(w * w, nf.optim.SGD(), session=nf.Session('reference'), quiet=True)\n"
+        f"trainer.fit(steps={ENDLESS}, background=True)\n"
+        "os.wait() if os.fork() else trainer.wait()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert "a forked child cannot reach it" in done.stderr
+
+
+@pytest.mark.slow
+def test_stop_ends_a_step_that_would_take_many_minutes():
+    begun, a, w = threading.Event(), nf.placeholder(("n",)), nf.variable(1.0)
+    x = nf.watch(a, into=lambda value: begun.set())
+    metrics = {"long": nf.sum(nf.sin(x[:, None] + x))}
+    trainer = nf.Trainer(w * w, nf.optim.SGD(), metrics=metrics, session=nf.Session("cpu"))
+    trainer.fit(feeds={a: np.ones(1_000_000)}, background=True)
+    assert begun.wait(60)
+    trainer.stop(wait=False)
+    trainer.wait(60)
+    assert (trainer.status, trainer.step) == ("stopped", 0)

@@ -120,6 +120,18 @@ def test_a_batch_dim_in_second_place_is_noticed():
         trainer_of(nf.mean(nf.variable(1.0) * x)).fit({x: X}, batch_size=5)
 
 
+@pytest.mark.parametrize(
+    "slide", [lambda x: nf.cumsum(x, 0), lambda x: nf.conv1d(x.T[None], nf.ones((1, 3, 2)))]
+)
+def test_sliding_along_the_rows_is_noticed_and_along_another_axis_is_not(slide, recwarn):
+    x, w = nf.placeholder(("n", 3)), nf.variable(1.0)
+    across = nf.cumsum(nf.conv1d(w * x[:, None], nf.ones((1, 1, 2))), 2)
+    trainer_of(nf.mean(across)).fit({x: X}, batch_size=5)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="runs along the first axis"):
+        trainer_of(nf.mean(slide(w * x))).fit({x: X}, batch_size=5)
+
+
 def test_a_contrastive_loss_keeps_its_batches():
     x = nf.placeholder(("batch", 3))
     loss = nf.mean(nf.logsumexp(nf.variable(1.0) * x @ x.T, 1))

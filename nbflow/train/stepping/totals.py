@@ -71,6 +71,11 @@ class Rows:
         """Whether `dim` goes with the number of rows."""
         return bool(dims.symbols(dim) & self._symbols)
 
+    def meet_in(self, node: Node) -> bool:
+        """Whether rows that were apart in the inputs of `node` are not in its result."""
+        apart = [x in self.apart for x in node.inputs if x in self._of_data]
+        return bool(apart) and all(apart) and node.outputs[0] not in self.apart
+
     def axes(self, value: Value) -> list[int]:
         """The axes of `value` whose size goes with the number of rows."""
         return varying_axes(value, self._symbols)

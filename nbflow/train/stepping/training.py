@@ -31,6 +31,8 @@ from nbflow.train.stepping.step_log import StepLog
 from nbflow.train.stepping.tally import Tally
 from nbflow.train.stepping.totals import Rows
 
+_SLIDING = ("cumsum", "conv", "max_pool", "avg_pool")
+
 
 class Training:
     """All phases of a step are one graph with one commit, so a step is taken whole or not at all.
@@ -158,6 +160,8 @@ def _warn_if_rows_are_not_examples(rows: Rows, losses: list[Tensor]) -> None:
         carries = node.op.kind is Kind.SCAN and node.attrs["carries"]
         if carries and rows.counts(node.attrs["length"]):
             sign = "This loop runs along the first axis of the data"
+        elif node.origin.call.startswith(_SLIDING) and rows.meet_in(node):
+            sign = f"This {node.origin.call} runs along the first axis of the data"
         elif node.outputs[0] in batched and _is_time_major(node.outputs[0]):
             sign = "This has its batch dim after the first axis"
         else:
