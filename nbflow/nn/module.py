@@ -125,7 +125,7 @@ class Module:
             raise misfit(f"{cls.__name__}() takes no arguments")
         # A dataclass loses its hash, or hashes its fields, after __init_subclass__ has run.
         if cls.__hash__ is None or dataclasses.is_dataclass(cls):
-            cls.__hash__ = object.__hash__  # type: ignore[method-assign]
+            cls.__hash__ = object.__hash__
         module = super().__new__(cls)
         _alive[id(module)] = module
         return module

@@ -16,6 +16,8 @@ from nbflow.formats.onnx.protocol import ELEMENT_TYPES, TRAINABLE, UnsupportedEr
 from nbflow.ir.graph import Value
 
 OLDEST_OPSET = 13
+_OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": OLD_ROUNDING}
+"""What Resize did before opset 11. The onnx library's upgrade does not always keep it."""
 Schema: TypeAlias = Any
 """`defs.OpSchema`, whose type stub lacks what concerns functions."""
 
@@ -106,10 +108,12 @@ def upgraded(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
     for tensor in new.graph.initializer:
         if tensor.name not in weights:  # it was an attribute
             tensor.metadata_props.add(key=TRAINABLE, value="constant")
-    for node in (n for graph in graphs_in(new.graph) for n in graph.node if version < 11):
-        for attribute in node.attribute:
-            if attribute.name == "nearest_mode":
-                attribute.s = OLD_ROUNDING.encode()
+    for node in (node for graph in graphs_in(new.graph) for node in graph.node):
+        if node.op_type == "Resize" and version < 11:
+            kept = [attribute for attribute in node.attribute if attribute.name == "mode"]
+            added = [helper.make_attribute(*setting) for setting in _OLD_RESIZE.items()]
+            del node.attribute[:]
+            node.attribute.extend([*kept, *added])
     return new
 
 
