@@ -98,6 +98,7 @@ from nbflow.ops.elementwise.logic import (
 )
 from nbflow.ops.elementwise.powers import power
 from nbflow.ops.elementwise.special import digamma, erfinv, lgamma, logaddexp
+from nbflow.ops.families import Elementwise
 from nbflow.ops.neural.attention import attention
 from nbflow.ops.neural.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from nbflow.ops.neural.losses import (
@@ -306,3 +307,5 @@ __all__ = [
 for _name in set(__all__) - {"device", "scope", "seed"}:
     if inspect.isfunction(globals()[_name]):
         globals()[_name] = one_call(globals()[_name])
+    elif isinstance(globals()[_name], Elementwise):
+        globals()[_name].exported = True

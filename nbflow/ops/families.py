@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nbflow.ir import habits, origin
 from nbflow.ir.graph import Kind, Rule, Value
 from nbflow.ir.messages import counted
@@ -19,6 +21,14 @@ class Elementwise(TensorOp):
     """An op that promotes and broadcasts whatever it is called with."""
 
     takes: Domain = "float"
+    doc: str = ""
+    exported: bool = False
+
+    @property
+    def __doc__(self) -> str:  # type: ignore[override]
+        """Made when it is asked for, because a reference may have to import SciPy."""
+        lacks_example = self.exported and ">>>" not in self.doc
+        return f"{self.doc}\n\n{_example(self)}" if lacks_example else self.doc
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Tensor:
         assert self.scalar
@@ -34,6 +44,26 @@ class Elementwise(TensorOp):
         with origin.inheriting(origin.of_call(self.name)):
             operands = broadcast_together(self.name, promote(self.name, inputs, self.takes))
             return super().__call__(*operands, **attrs)
+
+
+_SAMPLES: dict[Domain, list[list[Any]]] = {
+    "any": [[1, 2, 3], [3, 2, 1]],
+    "number": [[-3, 0, 7], [2, 5, -4]],
+    "float": [[0.25, 0.75], [2.0, -0.5]],
+    "bits": [[12, 5], [10, 3]],
+    "bool": [[True, True, False], [True, False, False]],
+}
+
+
+def _example(op: Elementwise) -> str:
+    """A doctest for an op of `nf`, with the result that its reference gives."""
+    assert op.reference and op.scalar
+    operands = _SAMPLES[op.takes][: op.scalar.__code__.co_argcount]
+    result = op.reference(*map(np.array, operands))
+    call = f"nf.run(nf.{op.name}({', '.join(map(str, operands))}))"
+    if result.dtype.kind == "f":
+        call, result = f"{call}.astype(float).round(3)", result.round(3)
+    return f">>> {call}.tolist()\n{result.tolist()}"
 
 
 def elementwise(
@@ -52,11 +82,17 @@ def elementwise(
     def infer(*xs: Value, **attrs: Any) -> Type:
         return Type(common_shape(name, xs), xs[0].dtype if gives is None else gives)
 
-    op = Elementwise(
-        name, Kind.ELEMENTWISE, infer, reference, vjp, scalar, simplify=simplify, takes=takes
+    return Elementwise(
+        name,
+        Kind.ELEMENTWISE,
+        infer,
+        reference,
+        vjp,
+        scalar,
+        simplify=simplify,
+        takes=takes,
+        doc=doc,
     )
-    op.__doc__ = doc
-    return op
 
 
 def composite(

@@ -37,6 +37,7 @@ from nbflow.ops.core.sources import (
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.elementwise.arithmetic import minimum
 from nbflow.ops.elementwise.elementary import cos, log, log1p, sqrt
+from nbflow.ops.elementwise.logic import where
 from nbflow.ops.families import check, composite, elementwise
 from nbflow.ops.shapes.gather_scatter import gather_op
 from nbflow.ops.shapes.views import reshape
@@ -114,10 +115,20 @@ def _words(shape: Any, seed: int | None, count: int) -> list[Tensor]:
     return [draw_op(key, now, shape=checked_shape(shape), word=word) for word in range(count)]
 
 
-def _bits(shape: Any, seed: int | None) -> Tensor:
-    """Whole numbers that are uniform below 2**63."""
-    high, middle, low = (cast(word, INT64) for word in _words(shape, seed, 3))
+def _bits(words: list[Tensor]) -> Tensor:
+    """Whole numbers that are uniform below 2**63, from three words."""
+    high, middle, low = (cast(word, INT64) for word in words)
     return ((high & (2**15 - 1)) * LEVELS + middle) * LEVELS + low
+
+
+def _below(width: Tensor, words: list[Tensor], *, narrow: bool) -> Tensor:
+    """The remainder of a random number that is at least 2**23 times as wide, so nearly uniform."""
+    rest = _bits(words[:3]) % width
+    for place in () if narrow else range(24):
+        # (2 * rest + bit) % width, without overflow.
+        more = rest + (words[3] // 2**place & 1)
+        rest = where(more >= width - rest, more - (width - rest), more + rest)
+    return rest
 
 
 def _covering(op: str, shape: Any, *parameters: Any) -> dims.Shape:
@@ -204,13 +215,14 @@ def random_integers(
     if isinstance(low, int | np.integer) and isinstance(high, int | np.integer):
         if not 0 < int(high) - int(low) < 2**63:
             raise GraphError(f"{rule}, but was given {low} and {high}.")
+        narrow = int(high) - int(low) <= 2**40
         constant([low, int(high) - 1], dtype)  # which raises unless they fit the type
     else:
+        narrow = all(isinstance(x, int | dims.Size) for x in (low, high))
         width = _above_op(width, bound=0, rule=rule)
     with scope("random_integers"):
-        return cast(
-            bounds[0] + _bits(_covering("random_integers", shape, *bounds), seed) % width, dtype
-        )
+        words = _words(_covering("random_integers", shape, *bounds), seed, 4)
+        return cast(bounds[0] + _below(width, words, narrow=narrow), dtype)
 
 
 def random_categorical(logits: Any, *, seed: int | None = None) -> Tensor:
@@ -242,7 +254,7 @@ def random_permutation(n: Any, *, seed: int | None = None) -> Tensor:
     """
     if hasattr(n, "__index__") and not getattr(n, "ndim", 0) and not isinstance(n, Tensor):
         with scope("random_permutation"):
-            return argsort(_bits([n], seed))
+            return argsort(_bits(_words([n], seed, 3)))
     rows = as_tensor(n)
     if not rows.ndim:
         remedy = "Its length has to be known before it runs, as x.shape[0] is."

@@ -1,6 +1,9 @@
 """Functions from graph to graph: derivatives and control flow. Start at `gradients.py`."""
 
-from nbflow.transforms.branches import cond
+from nbflow.ir import habits
+from nbflow.transforms.control.branches import cond
+from nbflow.transforms.control.scans import scan
+from nbflow.transforms.control.whiles import while_loop
 from nbflow.transforms.custom import custom_gradient
 from nbflow.transforms.gradients import grad
 from nbflow.transforms.inspection import inspect
@@ -8,10 +11,8 @@ from nbflow.transforms.jacobians import hessian, hvp, jacobian
 from nbflow.transforms.mapping import vmap
 from nbflow.transforms.numpy_ops import numpy_op
 from nbflow.transforms.recomputation import recompute
-from nbflow.transforms.scans import scan
 from nbflow.transforms.substitution import substitute
 from nbflow.transforms.tangents import jvp
-from nbflow.transforms.whiles import while_loop
 
 __all__ = [
     "cond",
@@ -29,3 +30,7 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+
+for _name in __all__:
+    globals()[_name] = habits.with_advice(globals()[_name])
+    globals()[_name].__module__ = __name__  # where pickle finds it

@@ -22,7 +22,7 @@ from nbflow.ir.traversal import OlderThan, functions, rebuild, rewrite
 from nbflow.ir.types import Array, Type
 from nbflow.ops.core import modes
 from nbflow.ops.core.batching import along_axes, mapped, same_op
-from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.record import LiftedOp, TensorOp
 from nbflow.ops.core.sources import placeholder_op
 from nbflow.ops.core.tensor import Tensor
 from nbflow.support import trees
@@ -107,7 +107,7 @@ def lifted(op: Op, flags: Flags, expand: Rule | None = None) -> TensorOp:
     """
     rules = _Lifted(op, flags, expand)
     kind = Kind.COMPOSITE if expand else op.kind
-    return TensorOp(
+    return LiftedOp(
         f"vmap({op.name})",
         kind,
         rules.infer,

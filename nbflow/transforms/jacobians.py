@@ -15,6 +15,7 @@ from nbflow.ops.core.sources import iota_op
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.shapes.slicing import slice_along
 from nbflow.support import trees
+from nbflow.transforms.control.scans import scan
 from nbflow.transforms.gradients import (
     backpropagate,
     grad,
@@ -24,7 +25,6 @@ from nbflow.transforms.gradients import (
     warn_of_lookalikes,
 )
 from nbflow.transforms.mapping import vmap
-from nbflow.transforms.scans import scan
 from nbflow.transforms.tangents import directions, push_forward
 
 _MOST_ELEMENTS = 2**25
@@ -86,7 +86,8 @@ def _blocks(y: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
     nodes = ordered([y])
     active = influenced_by(xs, nodes)
     between = list(everywhere(node for node in nodes if not active.isdisjoint(node.outputs)))
-    width = max(_MOST_ELEMENTS // max(sum(_typical(x.size) for x in active), 1), 1)  # type: ignore[attr-defined]
+    elements = sum(_typical(dims.count(x.shape)) for x in active)
+    width = max(_MOST_ELEMENTS // max(elements, 1), 1)
 
     def backward(picked: Tensor) -> list[Tensor]:
         # With `where`, the infinite slope of one element does not spoil the other rows.

@@ -63,3 +63,46 @@ def test_distributions(session, dtype):
     assert stats.kstest(uniform, stats.uniform(2, 3).cdf).pvalue > 0.001
     assert stats.kstest(normal, stats.norm(1, 3).cdf).pvalue > 0.001
     assert abs(np.corrcoef(normal[1:], normal[:-1])[0, 1]) < 0.03
+
+
+def test_a_seeded_draw_is_not_the_first_draw_of_the_stream_with_that_seed():
+    nf.seed(3)
+    assert not np.isin(*nf.run([nf.random_uniform(8), nf.random_uniform(8, seed=3)])).any()
+
+
+def test_parameters_wider_than_the_shape_get_a_draw_for_each_element():
+    zeros = nf.zeros((4, 3))
+    draws = [
+        nf.random_normal(3, zeros),
+        nf.random_uniform((), zeros),
+        nf.random_integers(3, 0, nf.full((4, 3), 2**40)),
+    ]
+    assert [np.unique(each).size for each in nf.run(draws)] == [12] * 3
+
+
+def test_a_uniform_draw_may_span_the_whole_type(session):
+    got = session.run(nf.random_uniform(100, -3e38, 3e38))
+    assert -3e38 <= got.min() < -2e38 < 2e38 < got.max() <= 3e38
+
+
+def test_discrete_draws_have_their_distributions(session):
+    odds, count = np.array([0.6, 0.3, 0.0999, 0.0001]), 6000
+    small, large, classes, orders = session.run(
+        [
+            nf.random_integers(count, -2, 5),
+            nf.random_integers(count, 3 * 2**59),
+            nf.random_categorical(np.tile([*np.log(odds) + 50, -np.inf], (count, 1))),
+            nf.vmap(lambda _: nf.random_permutation(3))(nf.arange(count)),
+        ]
+    )
+    kinds, counts = np.unique(orders, axis=0, return_counts=True)
+    assert np.sort(kinds).tolist() == [[0, 1, 2]] * 6
+    assert (small.min(), small.max()) == (-2, 4)
+    fits = [
+        stats.chisquare(np.bincount(small + 2)),
+        stats.kstest(large / (3 * 2**59), "uniform"),
+        stats.chisquare(np.bincount(large % 16)),
+        stats.chisquare(np.bincount(classes, minlength=4), odds * count),
+        stats.chisquare(counts),
+    ]
+    assert min(fit.pvalue for fit in fits) > 0.001

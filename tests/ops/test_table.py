@@ -11,7 +11,7 @@ from nbflow.compiler import passes
 from nbflow.ir import dims
 from nbflow.ir.graph import Kind, Op
 from nbflow.ir.traversal import functions, ordered
-from nbflow.transforms import whiles
+from nbflow.transforms.control import whiles
 from tests.ops import table
 
 rows = pytest.mark.parametrize("row", table.ROWS, ids=lambda row: row.name)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nbflow.backends.cuda.codegen.rows import reduction_parts
 from nbflow.backends.cuda.codegen.tiling import Factor, as_matrices, product_parts
-from nbflow.backends.cuda.libraries import attention, convolution, segments
+from nbflow.backends.cuda.libraries import attention, convolution, segments, solver
 from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
 from nbflow.backends.cuda.libraries.products import by_cublas
 from nbflow.compiler.buffers import Buffer
@@ -21,7 +21,7 @@ from nbflow.ir.graph import Node, Value
 from nbflow.ir.index import count
 from nbflow.ir.types import INT64
 
-CLAIMS = (convolution.by_cudnn, attention.by_cudnn, segments.by_sorting)
+CLAIMS = (convolution.by_cudnn, attention.by_cudnn, segments.by_sorting, solver.by_cusolver)
 """Each gives the outputs of a node by a library function, or `None`."""
 
 _MOST_UNROLLED = 4096

@@ -11,7 +11,7 @@ from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.traversal import functions
 from nbflow.ir.types import BOOL
 from nbflow.ops.core.sources import iota_op, placeholder_op
-from nbflow.transforms.branches import cond_op
+from nbflow.transforms.control.branches import cond_op
 
 PadBody = Callable[[Sequence[Value], TrueSizes], list[Value]]
 

@@ -157,15 +157,27 @@ def _along(op: TensorOp, x: Tensor, axis: int | None) -> Tensor:
 
 
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
-    """The running sum along `axis`; of the flattened `x` by default."""
+    """The running sum along `axis`; of the flattened `x` by default.
+
+    >>> nf.run(nf.cumsum([1, 2, 3])).tolist()
+    [1, 3, 6]
+    """
     return _along(cumsum_op, _widened(x), axis)
 
 
 def cumprod(x: Any, axis: int | None = None) -> Tensor:
-    """The running product along `axis`; of the flattened `x` by default."""
+    """The running product along `axis`; of the flattened `x` by default.
+
+    >>> nf.run(nf.cumprod([1, 2, 3])).tolist()
+    [1, 2, 6]
+    """
     return _along(cumprod_op, _widened(x), axis)
 
 
 def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The product over `axis`; over everything by default."""
+    """The product over `axis`; over everything by default.
+
+    >>> nf.run(nf.prod([[1, 2], [3, 4]], axis=1)).tolist()
+    [2, 12]
+    """
     return reduce(prod_op, _widened(x), axis, keepdims)

@@ -23,7 +23,11 @@ class _Term(NamedTuple):
 
 
 def einsum(subscripts: str, *operands: Any) -> Tensor:
-    """NumPy's Einstein summation, as in `einsum("bij,bjk->bik", a, b)`."""
+    """NumPy's Einstein summation, as in `einsum("bij,bjk->bik", a, b)`.
+
+    >>> nf.run(nf.einsum("ij,j->i", [[1, 2], [3, 4]], [1, 10])).tolist()
+    [21, 43]
+    """
     terms, result = _parse(subscripts, promote("einsum", operands, "number"))
     first, *rest = _broadcast(subscripts, [_without_repeats(term) for term in terms])
     while rest:
@@ -39,7 +43,11 @@ def einsum(subscripts: str, *operands: Any) -> Tensor:
 
 
 def dot(a: Any, b: Any) -> Tensor:
-    """The product of scalars, vectors or matrices. For stacks of matrices, use `matmul`."""
+    """The product of scalars, vectors or matrices. For stacks of matrices, use `matmul`.
+
+    >>> nf.run(nf.dot([1, 2], [3, 4])).tolist()
+    11
+    """
     a, b = promote("dot", [a, b], "number")
     if b.ndim > 2:
         raise shape_error("dot needs a vector or a matrix second", [a, b], "Use nf.matmul.")
@@ -47,7 +55,11 @@ def dot(a: Any, b: Any) -> Tensor:
 
 
 def outer(a: Any, b: Any) -> Tensor:
-    """The matrix of all products of an element of `a` and an element of `b`."""
+    """The matrix of all products of an element of `a` and an element of `b`.
+
+    >>> nf.run(nf.outer([1, 2], [3, 4])).tolist()
+    [[3, 4], [6, 8]]
+    """
     a, b = promote("outer", [a, b], "number")
     return reshape(a, (a.size, 1)) * reshape(b, b.size)
 

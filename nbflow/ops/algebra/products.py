@@ -17,7 +17,7 @@ from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.shapes.views import broadcast_to, reshape, transpose
 
-_BATCH_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_BATCH_LETTERS = string.ascii_uppercase + "abcdefgh"
 
 
 class Subscripts(NamedTuple):
@@ -104,7 +104,11 @@ def contract(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(a: Any, b: Any) -> Tensor:
-    """The matrix product, as in NumPy: vectors are accepted, and leading axes broadcast."""
+    """The matrix product, as in NumPy: vectors are accepted, and leading axes broadcast.
+
+    >>> nf.run(nf.matmul([[1, 2], [3, 4]], [1, 10])).tolist()
+    [21, 43]
+    """
     a, b = promote("matmul", [a, b], "number")
     if not (a.ndim and b.ndim):
         raise shape_error("matmul needs vectors or matrices", [a, b], "Use * for a scalar.")

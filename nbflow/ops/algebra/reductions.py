@@ -106,28 +106,48 @@ argmax_op = composite(
 
 
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum over `axis`; over everything by default. Integers and bools add up as int64."""
+    """The sum over `axis`; over everything by default. Integers and bools add up as int64.
+
+    >>> nf.run(nf.sum([[1, 2], [3, 4]], axis=0)).tolist()
+    [4, 6]
+    """
     x = as_tensor(x)
     return reduce(sum_op, x if x.dtype.kind == "f" else cast(x, INT64), axis, keepdims)
 
 
 def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The mean over `axis`; over everything by default."""
+    """The mean over `axis`; over everything by default.
+
+    >>> nf.run(nf.mean([[1, 2], [3, 4]], axis=1)).tolist()
+    [1.5, 3.5]
+    """
     return reduce(mean_op, promote("mean", [x], "float")[0], axis, keepdims)
 
 
 def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest element along `axis`. Elements that tie share the gradient equally."""
+    """The largest element along `axis`. Elements that tie share the gradient equally.
+
+    >>> nf.run(nf.max([[1, 5], [3, 4]], axis=1, keepdims=True)).tolist()
+    [[5], [4]]
+    """
     return reduce(max_op, as_tensor(x), axis, keepdims)
 
 
 def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest element along `axis`. Elements that tie share the gradient equally."""
+    """The smallest element along `axis`. Elements that tie share the gradient equally.
+
+    >>> nf.run(nf.min([[1, 5], [3, 4]], axis=0)).tolist()
+    [1, 4]
+    """
     return reduce(min_op, as_tensor(x), axis, keepdims)
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The first position of the largest element along `axis`; in the flattened `x` by default."""
+    """The first position of the largest element along `axis`; in the flattened `x` by default.
+
+    >>> nf.run(nf.argmax([[1, 5], [4, 4]], axis=1)).tolist()
+    [1, 0]
+    """
     x = as_tensor(x)
     if axis is not None:
         return reduce(argmax_op, x, one_axis("argmax", x, axis), keepdims)
@@ -136,16 +156,28 @@ def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
 
 
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The first position of the smallest element along `axis`; in the flattened `x` by default."""
+    """The first position of the smallest element along `axis`; in the flattened `x` by default.
+
+    >>> nf.run(nf.argmin([3, 1, 1])).tolist()
+    1
+    """
     x = as_tensor(x)
     return argmax(-x if x.dtype.kind == "f" else ~x, axis, keepdims)
 
 
 def any(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Whether at least one element along `axis` is true."""
+    """Whether at least one element along `axis` is true.
+
+    >>> nf.run(nf.any([[True, False], [False, False]], axis=1)).tolist()
+    [True, False]
+    """
     return sum(cast(x, BOOL), axis, keepdims) > 0
 
 
 def all(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Whether every element along `axis` is true."""
+    """Whether every element along `axis` is true.
+
+    >>> nf.run(nf.all([[True, True], [True, False]], axis=1)).tolist()
+    [True, False]
+    """
     return ~any(~cast(x, BOOL), axis, keepdims)

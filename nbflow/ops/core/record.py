@@ -32,6 +32,10 @@ class UserOp(TensorOp):
     """An op whose gradient a user wrote, with `custom_gradient` or `numpy_op`."""
 
 
+class LiftedOp(TensorOp):
+    """Another op, applied to each entry of the first axis. `vmap` makes these."""
+
+
 def one_call(function: Callable[..., Any], module: str = "nbflow.ops") -> Callable[..., Any]:
     """`function`, with one origin for all the nodes of a call, so that a picture has one box."""
 

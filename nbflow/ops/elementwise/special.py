@@ -21,7 +21,15 @@ from nbflow.ops.elementwise.elementary import exp
 from nbflow.ops.elementwise.logic import equal, isinf, where
 from nbflow.ops.families import Elementwise, elementwise
 
-_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
+_BERNOULLI: dict[int, float] = {
+    2: 1 / 6,
+    4: -1 / 30,
+    6: 1 / 42,
+    8: -1 / 30,
+    10: 5 / 66,
+    12: -691 / 2730,
+    14: 7 / 6,
+}
 
 _SHIFT = 10
 """Stirling's series has all its digits from here up. A recurrence takes smaller arguments there."""
@@ -129,7 +137,7 @@ polygamma_op: Elementwise = elementwise(
     vjp=lambda g, y, x, order: g * polygamma_op(x, order=order + 1),
 )
 
-digamma = elementwise(
+digamma: Elementwise = elementwise(
     "digamma",
     """The derivative of `lgamma`.
 

@@ -40,7 +40,11 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
-    """The entries of `axis` at `indices`; of the flattened `x` by default."""
+    """The entries of `axis` at `indices`; of the flattened `x` by default.
+
+    >>> nf.run(nf.take([[1, 2], [3, 4]], [1, 1, 0], axis=1)).tolist()
+    [[2, 2, 1], [4, 4, 3]]
+    """
     x, ids = as_tensor(x), _integers("take", indices)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, one_axis("take", x, axis))
     picked = _gathered("take", x, [axis], [ids])
@@ -48,7 +52,11 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
-    """For each position on the other axes, the entries of `axis` at that position's `indices`."""
+    """For each position on the other axes, the entries of `axis` at that position's `indices`.
+
+    >>> nf.run(nf.take_along_axis([[1, 2], [3, 4]], [[1], [0]])).tolist()
+    [[2], [3]]
+    """
     x, ids = as_tensor(x), _integers("take_along_axis", indices)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, one_axis("take_along_axis", x, axis))
     if ids.ndim != x.ndim:
@@ -66,7 +74,11 @@ def gather_along(op: str, x: Tensor, ids: Tensor, axis: int) -> Tensor:
 
 
 def embedding(table: Any, ids: Any) -> Tensor:
-    """The rows of `table` (tokens, features) for `ids` (...). A negative id is an error."""
+    """The rows of `table` (tokens, features) for `ids` (...). A negative id is an error.
+
+    >>> nf.run(nf.embedding([[0.0, 0.5], [1.0, 1.5]], [1, 1, 0])).tolist()
+    [[1.0, 1.5], [1.0, 1.5], [0.0, 0.5]]
+    """
     table = as_tensor(table)
     tokens = table.shape[one_axis("embedding", table, 0)]
     return gather_op(table, in_range(_integers("embedding", ids), tokens, "embedding", "token id"))
@@ -76,6 +88,9 @@ def scatter(x: Any, index: Any, values: Any, *, add: bool = False) -> Tensor:
     """A copy of `x` after `x[index] = values`, or after `np.add.at(x, index, values)`.
 
     Where an index repeats, the last value is kept, or with `add` they all add up.
+
+    >>> nf.run(nf.scatter([0, 0, 0], [2, 0, 2], [1, 2, 3], add=True)).tolist()
+    [2, 0, 4]
     """
     x, values = promote("scatter", [x, values], "number" if add else "any")
     # Whatever the index leaves alone at the end of the shape moves as whole rows.

@@ -34,7 +34,11 @@ _SOURCES = {
 
 
 def concatenate(tensors: Iterable[Any], axis: int = 0) -> Tensor:
-    """The tensors one after another along `axis`."""
+    """The tensors one after another along `axis`.
+
+    >>> nf.run(nf.concatenate([[1, 2], [3]])).tolist()
+    [1, 2, 3]
+    """
     xs = _parts("concatenate", tensors)
     axis = one_axis("concatenate", xs[0], axis)
     while len(xs) > 1:
@@ -44,7 +48,11 @@ def concatenate(tensors: Iterable[Any], axis: int = 0) -> Tensor:
 
 
 def stack(tensors: Iterable[Any], axis: int = 0) -> Tensor:
-    """Tensors of one shape, along a new `axis`."""
+    """Tensors of one shape, along a new `axis`.
+
+    >>> nf.run(nf.stack([[1, 2], [3, 4]], axis=1)).tolist()
+    [[1, 3], [2, 4]]
+    """
     xs = _parts("stack", tensors)
     for x in xs:
         if dims.agree_shapes(xs[0].shape, x.shape) is None:
@@ -61,7 +69,11 @@ def _parts(op: str, tensors: Iterable[Any]) -> list[Tensor]:
 
 
 def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`x` in a number of equal parts, or cut at the given indices."""
+    """`x` in a number of equal parts, or cut at the given indices.
+
+    >>> nf.run(nf.split(nf.arange(6), 3)[1]).tolist()
+    [2, 3]
+    """
     x = as_tensor(x)
     axis = one_axis("split", x, axis)
     if isinstance(indices_or_sections, Iterable):
@@ -81,6 +93,9 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float =
     """`x` with a border. `pad_width` is a number, a (before, after), or a pair for each axis.
 
     The modes are NumPy's "constant", "edge", "reflect", "symmetric" and "wrap".
+
+    >>> nf.run(nf.pad([1, 2, 3], (2, 1), "reflect")).tolist()
+    [3, 2, 1, 2, 3, 2]
     """
     x = as_tensor(x)
     widths = _widths(x, pad_width)
@@ -109,7 +124,11 @@ def _widths(x: Tensor, pad_width: Any) -> list[dims.Shape]:
 
 
 def repeat(x: Any, repeats: int, axis: int | None = None) -> Tensor:
-    """Each entry of `axis`, `repeats` times in a row; of the flattened `x` by default."""
+    """Each entry of `axis`, `repeats` times in a row; of the flattened `x` by default.
+
+    >>> nf.run(nf.repeat([1, 2], 2)).tolist()
+    [1, 1, 2, 2]
+    """
     x = as_tensor(x)
     x, axis = (reshape(x, -1), 0) if axis is None else (x, one_axis("repeat", x, axis))
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -118,7 +137,11 @@ def repeat(x: Any, repeats: int, axis: int | None = None) -> Tensor:
 
 
 def tile(x: Any, reps: int | Sequence[int]) -> Tensor:
-    """The whole of `x`, repeated along each axis."""
+    """The whole of `x`, repeated along each axis.
+
+    >>> nf.run(nf.tile([1, 2], 2)).tolist()
+    [1, 2, 1, 2]
+    """
     x, counts = as_tensor(x), dims.as_shape(reps)
     pairs = [*itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1)][::-1]
     spaced = reshape(x, [dim for _, size in pairs for dim in (1, size)])
@@ -127,7 +150,11 @@ def tile(x: Any, reps: int | Sequence[int]) -> Tensor:
 
 
 def roll(x: Any, shift: int, axis: int | None = None) -> Tensor:
-    """`x` moved by `shift` along `axis`; what leaves at one end comes back at the other."""
+    """`x` moved by `shift` along `axis`; what leaves at one end comes back at the other.
+
+    >>> nf.run(nf.roll([1, 2, 3], 1)).tolist()
+    [3, 1, 2]
+    """
     x = as_tensor(x)
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), x.shape)

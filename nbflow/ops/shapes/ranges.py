@@ -20,7 +20,11 @@ from nbflow.ops.shapes.views import expand_dims, moveaxis
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
-    """The numbers from `start` up to but without `stop`. A bound may be a dynamic dim."""
+    """The numbers from `start` up to but without `stop`. A bound may be a dynamic dim.
+
+    >>> nf.run(nf.arange(1, 7, 2)).tolist()
+    [1, 3, 5]
+    """
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:
         raise GraphError("The step of arange cannot be 0.")
@@ -35,7 +39,11 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Te
 
 
 def linspace(start: float, stop: float, num: int = 50, dtype: Any = None) -> Tensor:
-    """`num` evenly spaced numbers, with both ends."""
+    """`num` evenly spaced numbers, with both ends.
+
+    >>> nf.run(nf.linspace(0, 1, 3)).tolist()
+    [0.0, 0.5, 1.0]
+    """
     with limits.allocating("linspace", (num,)):
         return constant(np.linspace(start, stop, num), dtype)
 
@@ -46,25 +54,41 @@ def offsets(rows: dims.Dim, columns: dims.Dim) -> Tensor:
 
 
 def eye(n: Any, m: Any = None, k: int = 0, dtype: Any = None) -> Tensor:
-    """A matrix with ones on the diagonal `k`."""
+    """A matrix with ones on the diagonal `k`.
+
+    >>> nf.run(nf.eye(2, 3, k=1)).tolist()
+    [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
     rows = dims.as_dim(n)
     return cast(equal(offsets(rows, rows if m is None else dims.as_dim(m)), k), as_dtype(dtype))
 
 
 def tril(x: Any, k: int = 0) -> Tensor:
-    """The matrices in `x`, with zeros above the diagonal `k`."""
+    """The matrices in `x`, with zeros above the diagonal `k`.
+
+    >>> nf.run(nf.tril([[1, 2], [3, 4]])).tolist()
+    [[1, 0], [3, 4]]
+    """
     x = _matrices("tril", x)
     return where(offsets(*x.shape[-2:]) <= k, x, zeros_like(x))
 
 
 def triu(x: Any, k: int = 0) -> Tensor:
-    """The matrices in `x`, with zeros below the diagonal `k`."""
+    """The matrices in `x`, with zeros below the diagonal `k`.
+
+    >>> nf.run(nf.triu([[1, 2], [3, 4]], k=1)).tolist()
+    [[0, 2], [0, 0]]
+    """
     x = _matrices("triu", x)
     return where(offsets(*x.shape[-2:]) >= k, x, zeros_like(x))
 
 
 def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The diagonal of two axes, as a new last axis."""
+    """The diagonal of two axes, as a new last axis.
+
+    >>> nf.run(nf.diagonal([[1, 2], [3, 4]])).tolist()
+    [1, 4]
+    """
     x = moveaxis(_matrices("diagonal", x), (axis1, axis2), (-2, -1))
     x = x[..., max(-offset, 0) :, max(offset, 0) :]
     along = iota_op(size=dims.smaller(*x.shape[-2:]))
@@ -72,7 +96,11 @@ def diagonal(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 
 def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The sum of a diagonal."""
+    """The sum of a diagonal.
+
+    >>> nf.run(nf.trace([[1, 2], [3, 4]])).tolist()
+    5
+    """
     return reductions.sum(diagonal(x, offset, axis1, axis2), -1)
 
 

@@ -124,7 +124,11 @@ flip_op = TensorOp(
 
 
 def reshape(x: Any, shape: Any) -> Tensor:
-    """The same elements, in row-major order, in another shape. One dim may be -1."""
+    """The same elements, in row-major order, in another shape. One dim may be -1.
+
+    >>> nf.reshape(nf.placeholder(("batch", 2, 3)), (-1, 3)).shape
+    (2*batch, 3)
+    """
     x, shape = as_tensor(x), dims.as_shape(shape)
     if shape.count(-1) == 1:
         free = x.size // dims.count(dim for dim in shape if dim != -1)
@@ -133,7 +137,11 @@ def reshape(x: Any, shape: Any) -> Tensor:
 
 
 def transpose(x: Any, axes: Sequence[int] | Any = None) -> Tensor:
-    """`x` with its axes in the order `axes`; reversed by default."""
+    """`x` with its axes in the order `axes`; reversed by default.
+
+    >>> nf.transpose(nf.zeros((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
     x = as_tensor(x)
     order = tuple(range(x.ndim))[::-1] if axes is None else several_axes("transpose", x, axes)
     if len(order) != x.ndim:
@@ -142,7 +150,11 @@ def transpose(x: Any, axes: Sequence[int] | Any = None) -> Tensor:
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
-    """`x` repeated along new leading axes, and along its axes of size 1."""
+    """`x` repeated along new leading axes, and along its axes of size 1.
+
+    >>> nf.run(nf.broadcast_to([[1], [2]], (2, 3))).tolist()
+    [[1, 1, 1], [2, 2, 2]]
+    """
     x, shape = as_tensor(x), checked_shape(shape)
     if x.shape == shape:
         return x
@@ -152,7 +164,11 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
-    """`x` with new axes of size 1, at the positions `axis` of the result."""
+    """`x` with new axes of size 1, at the positions `axis` of the result.
+
+    >>> nf.expand_dims(nf.zeros((2, 3)), (0, -1)).shape
+    (1, 2, 3, 1)
+    """
     x = as_tensor(x)
     rank = x.ndim + np.size(axis)
     axes, old = several_axes("expand_dims", x, axis, rank), iter(x.shape)
@@ -160,7 +176,11 @@ def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
 
 
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Tensor:
-    """`x` without the axes `axis`; by default, without all whose size is a literal 1."""
+    """`x` without the axes `axis`; by default, without all whose size is a literal 1.
+
+    >>> nf.squeeze(nf.zeros((1, 3, 1)), 0).shape
+    (3, 1)
+    """
     x = as_tensor(x)
     ones = [a for a, dim in enumerate(x.shape) if dim == 1]
     axes = several_axes("squeeze", x, ones if axis is None else axis)
@@ -170,14 +190,22 @@ def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Tensor:
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
-    """`x` with two axes exchanged."""
+    """`x` with two axes exchanged.
+
+    >>> nf.swapaxes(nf.zeros((2, 3, 4)), 0, -1).shape
+    (4, 3, 2)
+    """
     x = as_tensor(x)
     a, b = one_axis("swapaxes", x, axis1), one_axis("swapaxes", x, axis2)
     return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
 
 
 def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
-    """`x` with the axes `source` moved to `destination`, and the others in their order."""
+    """`x` with the axes `source` moved to `destination`, and the others in their order.
+
+    >>> nf.moveaxis(nf.zeros((2, 3, 4)), -1, 0).shape
+    (4, 2, 3)
+    """
     x = as_tensor(x)
     moved, places = several_axes("moveaxis", x, source), several_axes("moveaxis", x, destination)
     if len(moved) != len(places):
@@ -188,19 +216,31 @@ def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[in
 
 
 def flip(x: Any, axis: int | Sequence[int] | None = None) -> Tensor:
-    """`x` with the entries of `axis` in reverse order; of every axis by default."""
+    """`x` with the entries of `axis` in reverse order; of every axis by default.
+
+    >>> nf.run(nf.flip([[1, 2], [3, 4]], axis=1)).tolist()
+    [[2, 1], [4, 3]]
+    """
     x = as_tensor(x)
     return flip_op(x, axes=several_axes("flip", x, axis))
 
 
 def flatten(x: Any) -> Tensor:
-    """(N, ...) as (N, features), row-major."""
+    """(N, ...) as (N, features), row-major.
+
+    >>> nf.flatten(nf.placeholder(("batch", 28, 28))).shape
+    (batch, 784)
+    """
     x = as_tensor(x)
     return reshape(x, (x.shape[one_axis("flatten", x, 0)], dims.count(x.shape[1:])))
 
 
 def unflatten(x: Any, shape: Any) -> Tensor:
-    """(N, features) as (N, *shape), row-major."""
+    """(N, features) as (N, *shape), row-major.
+
+    >>> nf.unflatten(nf.placeholder(("batch", 784)), (28, -1)).shape
+    (batch, 28, 28)
+    """
     x, shape = as_tensor(x), dims.as_shape(shape)
     free = dims.count(x.shape[1:]) // dims.count(dim for dim in shape if dim != -1)
     rows = x.shape[one_axis("unflatten", x, 0)]

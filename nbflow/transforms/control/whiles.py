@@ -19,11 +19,12 @@ from nbflow.ops.core.record import TensorOp, like_first
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.families import composite
 from nbflow.ops.shapes.gather_scatter import in_range_op
-from nbflow.transforms import bodies, branches, tangents
+from nbflow.transforms import bodies, tangents
 from nbflow.transforms.batching import batched_function, batched_loop_body
-from nbflow.transforms.carries import Carry
+from nbflow.transforms.control import branches
+from nbflow.transforms.control.carries import Carry
+from nbflow.transforms.control.scans import scan
 from nbflow.transforms.gradients import influenced_by, or_zeros
-from nbflow.transforms.scans import scan
 
 _State = list[Tensor]
 

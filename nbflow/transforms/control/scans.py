@@ -25,9 +25,9 @@ from nbflow.ops.core.tensor import Tensor
 from nbflow.support import trees
 from nbflow.transforms import bodies
 from nbflow.transforms.batching import batched_loop_body
-from nbflow.transforms.carries import Carry
+from nbflow.transforms.control.carries import Carry
+from nbflow.transforms.control.scan_gradient import Scan, scan_gradient, worth_saving
 from nbflow.transforms.gradients import CARRY_MASKS
-from nbflow.transforms.scan_gradient import Scan, scan_gradient, worth_saving
 
 
 def scan(
