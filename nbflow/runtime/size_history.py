@@ -23,7 +23,7 @@ from nbflow.ir.graph import Value
 
 _REPEATS = 8
 _SHARE = 8
-"""Sizes repeat if they have come in `_REPEATS` calls, and in one of every so many."""
+"""Sizes repeat if they have come `_REPEATS` times: in a row, or in one of every so many calls."""
 
 _MOST_COUNTED = 1024
 
@@ -40,6 +40,8 @@ class SizeHistory:
         self._usual: dict[str, int] = {}
         self._varied: set[str] = set()
         self._repeats = Counter[tuple[tuple[str, int], ...]]()
+        self._streak: tuple[Sizes, int, int] = {}, 0, 0
+        """The sizes of the latest padded runs in a row, and the numbers of the first and last."""
         self._exact: list[Sizes] = []
 
     def padding(self, sizes: Sizes) -> dict[str, int | None]:
@@ -56,7 +58,11 @@ class SizeHistory:
         if len(self._repeats) >= _MOST_COUNTED:
             self._repeats, self.calls = Counter(), 0
         self._repeats[key := tuple(sizes.items())] += 1
-        if self._repeats[key] >= max(_REPEATS << len(self._exact), self.calls // _SHARE):
+        before, first, last = self._streak
+        first = first if (before, last) == (sizes, self.calls - 1) else self.calls
+        self._streak, enough = (sizes, first, self.calls), _REPEATS << len(self._exact)
+        often = self._repeats[key] >= max(enough, self.calls // _SHARE)
+        if often or self.calls - first + 1 >= enough:
             self._exact.append(sizes)
             self.version = object()
 

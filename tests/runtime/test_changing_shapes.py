@@ -138,9 +138,9 @@ def test_sizes_that_repeat_get_an_exact_plan_but_a_rare_short_batch_does_not(ses
         for n in [20] * 10 + [3]:
             step({x: rows(n)})
     assert len(compiled) == 2
-    for _ in range(100):
-        step({x: rows(7)})
-    assert compiled[2:] == [(7,)]
+    for n in [7] * 9 + [20, 11] * 60:
+        step({x: rows(n)})
+    assert compiled[2:] == [(7,), (11,)]
 
 
 def test_bits_do_not_depend_on_what_is_cached(backend):

@@ -156,6 +156,9 @@ class _Padder:
         by_row = not any(sizes_among((x.shape[1:], other.shape)))
         return rebuild(node, inputs) if by_row else self.linear(node, inputs)
 
+    def overlap(self, node: Node, inputs: Inputs) -> Sequence[Value]:
+        return rebuild(node, (self.true.masked(inputs[0], 0, [node.attrs["axis"]]),))
+
     def pad(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         (x,), shape = inputs, node.attrs["shape"]
         grown = [axis for axis in range(x.ndim) if x.shape[axis] != shape[axis]]
@@ -181,15 +184,10 @@ class _Padder:
         (x,), op = inputs, node.op
         assert op.reference
         if not any(sizes_among(node.attrs.values())):
-            passing = (
-                n for n in (0, 1) if np.all(op.reference(np.array(n, x.dtype), **node.attrs))
-            )
-            fill = next(passing, None)
-            return (
-                self.pin(node, inputs)
-                if fill is None
-                else rebuild(node, (self.true.masked(x, fill),))
-            )
+            for fill in 0, 1:
+                if np.all(op.reference(np.array(fill, x.dtype), **node.attrs)):
+                    return rebuild(node, (self.true.masked(x, fill),))
+            return self.pin(node, inputs)
         if x.dtype.kind == "f":
             return self.pin(node, inputs)
         existing = OlderThan(next_serial())
@@ -236,7 +234,7 @@ _CONVOLUTIONS = convolution.conv_op, convolution.conv_transpose_op, convolution.
 _BY_OP: dict[Op, _Rule] = {
     **dict.fromkeys((*_IN_PLACE, gather_scatter.gather_op, *_CAUSAL), _Padder.unchanged),
     **dict.fromkeys(_CONVOLUTIONS, _Padder.convolution),
-    windows.overlap_op: _Padder.linear,
+    windows.overlap_op: _Padder.overlap,
     slicing.pad_op: _Padder.pad,
     size_op: _Padder.size,
 }
