@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.plan import Plan
-from nbflow.compiler.tasks import Commit, HostCall, Task, Transfer, walk
+from nbflow.compiler.tasks import Commit, HostCall, LibraryCall, Task, Transfer, walk
 from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import name_of
 from nbflow.ir.origin import Origin
@@ -194,5 +194,6 @@ def _name(task: Task) -> str:
     work = [node for node in nodes if node.op.kind not in (Kind.VIEW, Kind.FORMULA)] or nodes
     ops = list(dict.fromkeys(node.op.name for node in sorted(work, key=_lightness)))
     listed = ", ".join([*ops[:_MOST_NAMED], *["…"] * (len(ops) > _MOST_NAMED)])
+    listed += f" ({task.function.library})" if isinstance(task, LibraryCall) else ""
     labels = dict.fromkeys(y.label for node in nodes for y in node.outputs if y.label)
     return f"{', '.join(labels)}: {listed}" if labels else listed

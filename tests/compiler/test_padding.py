@@ -13,6 +13,7 @@ from nbflow.ir.traversal import interpret
 from nbflow.ops.shapes.gather_scatter import gather_op
 from nbflow.runtime.feeds.conversion import bind_sizes
 from nbflow.runtime.feeds.padding import Padding
+from tests.backends.cuda.test_generated_code import compiles, grids_of, planned
 from tests.ops import table
 from tests.ops.test_table import with_derivatives
 
@@ -106,6 +107,9 @@ CASES = {
     "write": lambda x: nf.scatter(x, (slice(None), nf.arange(x.shape[1]) // 2), 2 * x),
     "extremes": lambda x: nf.max(x, 1) * nf.min(x, (0, 1)) * nf.argmax(x, 1) * nf.prod(x, 1),
     "attention": lambda x: nf.attention(x, x, x) + nf.attention(x, x, x, causal=True),
+    "masked attention": lambda x: nf.attention(
+        x[:, 1:], x, x, nf.swapaxes(x, 1, 2)[:, :1] > -1, True
+    ),
     "dropout": lambda x: (
         nf.dropout(x, keep_prob=0.5) + nf.random_normal(x.shape[::-1], dtype=x.dtype).T
     ),
@@ -127,12 +131,12 @@ def test_ops_along_dynamic_axes_ignore_the_padding(name):
     assert not bounds.obstacle and bounds.sizes["batch"] > 3 and bounds.sizes["time"] > 5
 
 
-def test_a_composite_stays_whole_if_its_rows_are_apart():
+def test_a_composite_stays_whole_where_it_can():
     x = nf.placeholder(("batch", "time", 4), "float64")
-    results = [nf.softmax(x, 2), nf.log_softmax(x, 1), convolved(x)]
+    results = [nf.softmax(x, 2), nf.log_softmax(x, 1), convolved(x), nf.attention(x, x, x)]
     padded, _ = compare([x], results, [X])
     names = {node.op.name for node in all_nodes(padded.graph.results)}
-    assert {"softmax", "conv"} <= names and "log_softmax" not in names
+    assert {"softmax", "conv", "attention"} <= names and "log_softmax" not in names
 
 
 def test_a_dim_that_shrinks_with_the_bound_is_not_padded():
@@ -140,3 +144,15 @@ def test_a_dim_that_shrinks_with_the_bound_is_not_padded():
     rest = nf.constant(np.arange(9.0), "float64")[x.shape[0] :]
     _, bounds = compare([x], [nf.sum(rest) + nf.sum(x)], [np.ones(5)])
     assert bounds.sizes == {"n": 5} and bounds.obstacle[0] == "n"
+
+
+@pytest.mark.slow
+def test_padded_steps_compile_for_a_card():
+    x, grids = nf.placeholder(("batch", "time", 4), "float64"), []
+    nf.set_default_float("float64")
+    for name in "merge", "write", "masked attention", "scan", "convolution", "table":
+        graph = step_of([x], with_derivatives([x], CASES[name](x), order=1))
+        padded = PaddedStep(graph, (), {}, "gpu")
+        sizes = padded.compiled_at({"batch": 32, "time": 6})
+        grids += grids_of(*planned(padded.graph.feeds, padded.graph.fetches, sizes=sizes))
+    assert compiles(grids, 90)

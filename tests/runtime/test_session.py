@@ -2,12 +2,16 @@
 
 import sys
 from collections import namedtuple
+from contextlib import nullcontext
 from decimal import Decimal
 
 import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.backends.cuda.cards import Card
+from nbflow.backends.reference import ReferenceBackend
+from nbflow.runtime import setup
 from tests.runtime.machines import calling, repeat_until_interrupted
 
 CLEAN = np.arange(6, dtype="float32").reshape(2, 3)
@@ -229,6 +233,9 @@ def test_habits_of_feeding_work_or_are_explained():
     assert nf.run(-images, feed_dict={images: [1]}) == -1
     with pytest.raises(nf.FeedError, match=r"\{images: array\}, not a ndarray"):
         nf.run(-images, np.ones(2))
+    rows = nf.placeholder(("batch", 4))
+    with pytest.raises(nf.FeedError, match=r"reshape\(len\(array\), -1"):
+        nf.run(-rows, {rows: np.ones((3, 2, 2))})
     with pytest.raises(nf.DTypeError, match=r"net\(x\)"):
         nf.run(nf.nn.Dense(2, 2))
     loss, optimizer = nf.variable(1.0) ** 2, nf.optim.Adam(0.1)
@@ -259,3 +266,14 @@ def test_a_feed_that_overflows_its_type_is_reported():
     assert nf.run(x, {x: np.array([np.inf, 1e-300])}).tolist() == [np.inf, 0]
     with pytest.warns(UserWarning, match="too large"):
         nf.run(x, {x: np.array([1, 1e300])})
+
+
+def test_only_a_card_of_capability_8_is_given_bfloat16(monkeypatch):
+    given = []
+    monkeypatch.setattr(setup, "_open", lambda *args: given.append(args[2]) or ReferenceBackend())
+    for name, capability in ("A100", (8, 0)), ("T4", (7, 5)):
+        card = Card(0, name, 2**34, -1, 40)._replace(capability=capability)
+        monkeypatch.setattr(setup, "find_cards", lambda card=card: [card])
+        with pytest.warns(match="T4.* has no bfloat16") if name == "T4" else nullcontext():
+            assert nf.Session("gpu", precision="bfloat16").precision == "bfloat16"
+    assert given == ["bfloat16"] * 2 + ["float32"] * 2

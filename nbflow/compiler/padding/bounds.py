@@ -44,6 +44,9 @@ _COPY = 10**6
 _COMPILE = 2 * 10**9
 """Of one node, in each of a thousand runs."""
 
+_PARTS = 8
+"""About how many nodes a composite expands to."""
+
 _LARGEST_SHARED = 4096
 _FINER = 16, 256
 """Steps that take so many times the share of compiling get twice, and four times, the bounds."""
@@ -74,7 +77,8 @@ class PaddedStep:
         self._implied = Constraints(filled[len(values) :])
         copied = sum(dims.count(x.shape) for x in (*step.feeds, *step.fetches))
         self._time = _time(ordered(step.results), COSTS[kind]) + copied * _COPY
-        self._allowance = _COMPILE * sum(1 for _ in all_nodes(step.results))
+        kinds = [node.op.kind for node in all_nodes(step.results)]
+        self._allowance = _COMPILE * (len(kinds) + _PARTS * kinds.count(Kind.COMPOSITE))
         self._excess = functools.lru_cache(256)(self._excess_at)
 
     def allows(self, sizes: Sizes) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -23,7 +24,7 @@ from nbflow.ops.algebra import cumulative
 from nbflow.ops.core.sources import iota_op, placeholder_op, size_op
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.families import check
-from nbflow.ops.neural import convolution, windows
+from nbflow.ops.neural import attention, convolution, windows
 from nbflow.ops.shapes import gather_scatter, slicing, views
 
 Inputs = tuple[Any, ...]
@@ -156,6 +157,23 @@ class _Padder:
         by_row = not any(sizes_among((x.shape[1:], other.shape)))
         return rebuild(node, inputs) if by_row else self.linear(node, inputs)
 
+    def attention(self, node: Node, inputs: Inputs) -> Sequence[Value]:
+        """A mask hides padded keys. Padded queries have no gradient, so they add nothing."""
+        first = 3 if node.op is attention.attention_gradient_op else 0  # it has g, y and lse first
+        (q, k, v), masks = inputs[first : first + 3], inputs[first + 3 :]
+        queries, keys = q.shape[-2], k.shape[-2]
+        if any(sizes_among((q.shape[-1], v.shape[-1]))):
+            return self.composite(node, inputs)
+        if not any(sizes_among((queries, keys))):
+            return rebuild(node, inputs)
+        if isinstance(keys, Size) and not (node.attrs["causal"] and keys == queries):
+            is_true = ops.expand_dims(iota_op(size=keys) < self.true.of(keys), 0)
+            masks = (functools.reduce(ops.logical_and, masks, is_true),)
+        before = [self.true.zeroed(inputs[0]), *inputs[1:first]] if first else []
+        return Node(
+            node.op, [*before, *map(self.true.zeroed, (q, k, v)), *masks], node.attrs
+        ).outputs
+
     def overlap(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         return rebuild(node, (self.true.masked(inputs[0], 0, [node.attrs["axis"]]),))
 
@@ -234,6 +252,7 @@ _CONVOLUTIONS = convolution.conv_op, convolution.conv_transpose_op, convolution.
 _BY_OP: dict[Op, _Rule] = {
     **dict.fromkeys((*_IN_PLACE, gather_scatter.gather_op, *_CAUSAL), _Padder.unchanged),
     **dict.fromkeys(_CONVOLUTIONS, _Padder.convolution),
+    **dict.fromkeys((attention.attention_op, attention.attention_gradient_op), _Padder.attention),
     windows.overlap_op: _Padder.overlap,
     slicing.pad_op: _Padder.pad,
     size_op: _Padder.size,

@@ -91,9 +91,10 @@ def bind_sizes(tensors: Sequence[Value], shapes: Sequence[tuple[int, ...]]) -> d
 def missing_feeds(placeholders: Sequence[Value]) -> FeedError:
     """The error for placeholders that a step needs and was not given."""
     listed = ", ".join(f"{name_of(x)} {dims.show(x.shape)}" for x in placeholders)
+    name = name_of(placeholders[0])
     return FeedError(
         f"This run needs a feed for {listed}.\n{lines_of(placeholders)}\n"
-        f"Add it to the feeds, as in {{{name_of(placeholders[0])}: array}}."
+        f"Add it to the feeds, as in {{{'x' if ' ' in name else name}: array}}."
     )
 
 
@@ -126,9 +127,12 @@ def _solve(dim: dims.Dim, size: int, sizes: dict[str, int]) -> None:
 
 
 def _misfit(tensor: Value, shape: tuple[int, ...]) -> FedShapeError:
-    one_example = len(shape) == tensor.ndim - 1
-    remedy = "For a single example, add an axis: array[None]."
+    remedy = "Reshape the array."
+    if len(shape) == tensor.ndim - 1:
+        remedy = "For a single example, add an axis: array[None]."
+    elif len(shape) > 2 and tensor.shape[1:] == (dims.count(shape[1:]),):
+        remedy = "Reshape the array to one row for each example: array.reshape(len(array), -1)."
     return FedShapeError(
         f"{name_of(tensor)} is {dims.show(tensor.shape)}, but was given an array of shape "
-        f"{shape}.\n{lines_of([tensor])}\n" + (remedy if one_example else "Reshape the array.")
+        f"{shape}.\n{lines_of([tensor])}\n{remedy}"
     )
