@@ -70,11 +70,8 @@ def show_version(cuda: int) -> str:
 
 
 def _install(major: int) -> str:
-    """The extras install the same modules, so one has to go before the other comes."""
-    other = 12 + 13 - major
-    return (
-        f'pip uninstall cupy-cuda{other}x, and pip install ".[cuda{major}]" in your clone of nbflow'
-    )
+    """The two extras cannot share an environment, and pip does not remove the other."""
+    return f'pip install ".[cuda{major}]" in your clone of nbflow, in a new environment'
 
 
 def _old_driver(driver: int, for_what: str) -> UnusableCardError:
@@ -100,7 +97,7 @@ def _architectures(driver: int, cupy: int) -> list[int]:
             f'".[cuda{cupy // 1000}]" in your clone of nbflow.'
         ) from None
     if major > driver // 1000:
-        raise _old_driver(driver, f"the installed cuda-bindings {major}")
+        raise _old_driver(driver, f"the installed NVRTC {major}")
     return list(known)
 
 
@@ -112,7 +109,7 @@ def _card(number: int, properties: dict[str, Any], known: list[int]) -> Card:
     elif architecture < min(known):
         problem = f"which CUDA 13 has dropped. Run {_install(12)}."
     elif architecture not in known:
-        problem = f"which is newer than the installed NVRTC. Run {_install(13)}, with --upgrade."
+        problem = f"which is newer than the installed NVRTC. Run {_install(13)}."
     else:
         problem = ""
     return Card(
