@@ -153,3 +153,25 @@ def test_training_inside_the_statement_that_builds_is_not_overwritten(shell):
     report = shell.run("%%nbflow --keep --no-draw\nw = trained(5)").stdout
     assert report == "Reset: w (changed by the statement that made it)\n"
     assert shell("nf.run(w)") == 5
+
+
+def test_phases_and_averages_go_on_as_if_the_cell_had_not_been_run_again(shell):
+    cell = """%%nbflow m --no-draw {}
+a, b = nf.variable(0.0), nf.variable(1.0)
+ema = nf.optim.EMA([a, b], 0.5)
+lead = nf.Phase("lead", (a - 3) ** 2, nf.optim.Adam(0.1), repeat=2)
+phases = [lead, nf.Phase("follow", (a - b) ** 2, nf.optim.Adam(0.1), variables=b)]
+trainer = nf.Trainer(phases, updates=ema.updates(), quiet=True)
+trainer.fit(steps={});"""
+    state = "nf.run([a, b, *ema.averages.values()])"
+    shell.run(cell.format("", 6))
+    unbroken = shell(state)
+    shell.run(cell.format("", 3))
+    assert "Reset" not in shell.run(cell.format("--keep", 3)).stdout
+    assert shell(state) == unbroken
+
+
+def test_the_weights_of_layers_without_names_go_by_their_lines(shell):
+    cell = "%%nbflow --keep\nh = nf.nn.Dense(1, 1)(nf.ones((1, 1)))\ng = nf.nn.Dense(1, 1)(h)"
+    shell.run(cell)
+    assert shell.run(cell).stdout == "Kept: weight, bias, weight of line 3, bias of line 3\n"

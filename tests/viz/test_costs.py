@@ -96,11 +96,8 @@ def test_a_repeat_has_the_memory_of_all_its_rounds():
 def test_a_kernel_that_updates_in_place_writes_to_its_variables(monkeypatch):
     monkeypatch.setattr(CpuTarget, "updates_in_place", lambda self, kernel: True)
     w = nf.variable(np.ones((512, 512)), name="w")
-    loss = nf.sum(nf.tanh(nf.ones((4, 512)) @ w))
     with nf.Session("cpu") as session:
-        picture = nf.draw(
-            loss, updates=nf.optim.Adam(0.1).updates(loss), plan=True, session=session
-        )
+        picture = nf.draw(updates={w: w * 0.5}, plan=True, session=session)
         (write,) = [a for a in picture.diagram.arrows if (a.flow, a.head.title) == ("write", "w")]
         assert lines(picture, write.tail.title) == ["update in place"]
         assert "define" in picture.source(write.tail.title)

@@ -13,7 +13,9 @@ from nbflow.ir.traversal import OlderThan, ordered
 from nbflow.nn.module import Module
 from nbflow.notebook.magic.body import Body
 from nbflow.ops.core.tensor import Variable
-from nbflow.optim.optimizer import Optimizer
+from nbflow.optim import EMA, Optimizer
+from nbflow.train.objective import Phase
+from nbflow.train.trainer import Trainer
 from nbflow.viz.graph.outline.names import bound
 
 _streams: WeakKeyDictionary[CellRun, str] = WeakKeyDictionary()
@@ -42,16 +44,15 @@ class Cell:
     def note(self, bindings: Mapping[str, Any]) -> None:
         """Take in what the cell has bound so far. A variable keeps the first path it is seen by."""
         tensors, modules = dict(bound(bindings, Value)), bound(bindings, Module)
-        holders = {
-            name: getattr(x, "__dict__", {}).get("optimizer") for name, x in bindings.items()
-        }
-        optimizers = dict(bound(holders, Optimizer) + bound(bindings, Optimizer))
+        optimizers = _optimizers(bindings)
         found = [*tensors.values(), *(name for _, name in modules), *optimizers.values()]
         self.names.update(name.partition("[")[0] for name in found)
 
         paths = dict(tensors)
         for module, name in modules:
             paths |= {variable: f"{name}.{path}" for path, variable in module.variables().items()}
+        for ema, name in bound(bindings, EMA):
+            paths |= {average: f"{name}.{average.label}" for average in ema.averages.values()}
         for node in ordered(tensors, OlderThan(self._visited)):
             self.builds_on.update(x.node.origin.cell for x in node.inputs)
             if isinstance(y := node.outputs[0], Variable) and node.origin.role == "forward":
@@ -82,6 +83,15 @@ class Cell:
             return 0
         shared = len(earlier.assigned & self.assigned) / len(earlier.assigned | self.assigned)
         return max(shared, 0.5 * (earlier.names <= self.assigned))
+
+
+def _optimizers(bindings: Mapping[str, Any]) -> dict[Optimizer, str]:
+    """Each optimiser with its Python name, or else that of the trainer or phase that has it."""
+    found = {phase.optimizer: name for phase, name in bound(bindings, Phase)}
+    for trainer, name in bound(bindings, Trainer):
+        several = len(trainer.phases) > 1
+        found = {p.optimizer: name + f".{p.name}" * several for p in trainer.phases} | found
+    return found | dict(bound(bindings, Optimizer))
 
 
 def _free_stream(name: str, inputs: Mapping[str, Any]) -> str:

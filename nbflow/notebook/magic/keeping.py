@@ -64,12 +64,21 @@ class Keeper:
         _successors.update(self._heirs)
         now = {*self._cell.variables, *self._cell.optimizers}
         groups = {
-            "Kept": list(self._kept),
-            "Reset": [f"{path} ({reason})" for path, reason in self._reset.items()],
-            "Dropped": [path for path in (*self._variables, *self._optimizers) if path not in now],
+            "Kept": list(map(self._title, self._kept)),
+            "Reset": [f"{self._title(path)} ({reason})" for path, reason in self._reset.items()],
+            "Dropped": [
+                self._title(p) for p in (*self._variables, *self._optimizers) if p not in now
+            ],
         }
         lines = [f"{word}: {_listed(paths)}" for word, paths in groups.items() if paths]
         return "\n".join(lines) or "Nothing to keep: the cell has no variables."
+
+    def _title(self, path: str) -> str:
+        """A path, with the line that made the variable if its layer has no name to go by."""
+        variable = self._cell.variables.get(path, self._variables.get(path))
+        if variable is None or "#" not in path:
+            return path
+        return f"{path.rpartition('#')[0]} of line {variable.node.origin.line}"
 
     def _has_changed(self, new: Variable) -> bool:
         """Whether the cell trained or set a variable before its old value could be given to it."""
@@ -96,6 +105,7 @@ class Keeper:
             heir = self._heir(variable)
             if heir is not None:
                 moves |= {new.slot(heir, name): slot for name, slot in slots.items()}
+                moves[new.counts([heir])[0]] = old.counts([variable])[0]
         return moves | {new.count: old.count} if moves or not old.slots else {}
 
     def _heir(self, variable: Variable) -> Variable | None:

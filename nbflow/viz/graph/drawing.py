@@ -54,9 +54,9 @@ def draw(
     >>> x = nf.placeholder(example=[1.0, 2.0], name="x")
     >>> nf.draw(nf.sum(x * x))
     Graph of sum: 1 feed, 2 ops
-    x = [1, 2]
     multiply = [1, 4]
     sum = 5
+    x = [1, 2]
     """
     _check_options(depth, overlay, direction)
     if len(tensors) == 1 and isinstance(tensors[0], NonFiniteError):

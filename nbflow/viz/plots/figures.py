@@ -86,12 +86,22 @@ def plot_curves(runs: Any) -> Figure:
 
 
 def plot_gradients(runs: Any) -> Figure:
-    """The norm of each layer's gradient over time, and from layer to layer at the end."""
+    """The norm of each layer's gradient over time, and from layer to layer at the end.
+
+    >>> trainer = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)
+    >>> nf.plot_gradients(trainer.fit(steps=5)).axes[0].get_title("left")
+    'gradient norm'
+    """
     return _plot_layers(_measured(runs), "gradient_norms", "gradient norm")
 
 
 def plot_updates(runs: Any) -> Figure:
-    """How far a step moves each layer, as a share of its weights. A rule marks a typical 0.001."""
+    """How far a step moves each layer, as a share of its weights. A rule marks a typical 0.001.
+
+    >>> trainer = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)
+    >>> nf.plot_updates(trainer.fit(steps=5)).axes[0].get_title("left")
+    'update / weight'
+    """
     figure = _plot_layers(_measured(runs), "update_ratios", "update / weight")
     for ax in figure.axes:
         ax.axhline(1e-3, color=palette.LINE, linestyle=":")
@@ -99,7 +109,12 @@ def plot_updates(runs: Any) -> Figure:
 
 
 def plot_histograms(runs: Any, step: int | None = None) -> Figure:
-    """Weights, gradients and activations by layer, as measured nearest to `step`, or last."""
+    """Weights, gradients and activations by layer, as measured nearest to `step`, or last.
+
+    >>> trainer = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)
+    >>> nf.plot_histograms(trainer.fit(steps=5), step=0).axes[0].get_title("left")
+    'weights at step 0'
+    """
     chosen = {label: _nearest(history, step) for label, history in _measured(runs).items()}
     kinds = [kind for kind in _KINDS if any(getattr(s, kind) for s in chosen.values())]
     rows = max(len(getattr(s, kind)) for s in chosen.values() for kind in _KINDS)
