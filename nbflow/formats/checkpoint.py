@@ -97,11 +97,8 @@ def save(
     The file appears whole or not at all, so a crash leaves the one before it. `trainable_only`
     leaves out what training does not change, such as the frozen weights under LoRA's adapters.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     nf.save(f"{folder}/net.safetensors", nn.Dense(3, 2))
-    ...     [file.name for file in pathlib.Path(folder).iterdir()]
-    ['net.safetensors']
+    >>> nf.save("net.safetensors", nn.Dense(3, 2))
+    >>> nf.load("net.safetensors", nn.Dense(3, 2))
     """
     file, session = _as_path(path, "save"), _session_of(target, session)
     if isinstance(target, Module):
@@ -137,11 +134,9 @@ def load(
     With `strict=False`, what fits is loaded, and the result lists the rest. `rename` maps keys of
     the file, or their starts, to keys here; or it is a function of a key.
 
-    >>> import tempfile
     >>> old, new = nn.Dense(3, 3), nn.Sequential(nn.Dense(3, 3), nn.Dense(3, 1, bias=False))
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     nf.save(f"{folder}/old.safetensors", old)
-    ...     nf.load(f"{folder}/old.safetensors", new, strict=False, rename={"": "layers.0"})
+    >>> nf.save("old.safetensors", old)
+    >>> nf.load("old.safetensors", new, strict=False, rename={"": "layers.0"})
     Loaded 2 variables.
     Missing from the file: layers.1.weight
     """

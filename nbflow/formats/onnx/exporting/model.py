@@ -34,6 +34,11 @@ def export_onnx(
     """Write the graph of `outputs`, with training off and with the weights that `session` has.
 
     Its inputs are the placeholders that it needs, in the order in which they were made.
+
+    >>> x = nf.placeholder(("batch", 4), name="x")
+    >>> nf.export_onnx("net.onnx", {"y": nn.Dense(4, 2)(x)})
+    >>> nf.import_onnx("net.onnx")
+    <ImportedModel x (batch, 4) float32 -> y (batch, 2) float32; 2 variables>
     """
     _check_arguments(path, outputs)
     results = translate(list(outputs.values()))
