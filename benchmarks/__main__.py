@@ -10,6 +10,7 @@ PARTS = {
     "cpu": (
         "steps",
         "large",
+        "transformations",
         "start",
         "memory",
         "manners",
@@ -21,7 +22,17 @@ PARTS = {
         "accuracy",
         "sweep",
     ),
-    "gpu": ("steps", "large", "start", "memory", "devices", "fit", "watching", "accuracy"),
+    "gpu": (
+        "steps",
+        "large",
+        "transformations",
+        "start",
+        "memory",
+        "devices",
+        "fit",
+        "watching",
+        "accuracy",
+    ),
 }
 BY_WORKLOAD = ("steps", "large", "start", "memory")
 

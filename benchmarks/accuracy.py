@@ -1,8 +1,11 @@
-"""Published accuracies on the 10,000 test images of Fashion-MNIST."""
+"""Published accuracies on Fashion-MNIST, and what training in bfloat16 changes."""
+
+from pydoc_data.topics import topics
 
 import numpy as np
 
 import nbflow as nf
+from benchmarks.large.models import GPT
 from benchmarks.report import check
 
 MLP_EPOCHS, CNN_EPOCHS = 5, 12
@@ -30,7 +33,7 @@ def two_convolutions():
     )
 
 
-def trained(build, device, data, epochs, decay=False):
+def trained(build, device, data, epochs, decay=False, precision="float32"):
     """The history of Adam at 1e-3 on standardised pixels. The test images choose nothing."""
     nf.seed(0)
     x, y = nf.placeholder(("batch", 1, 28, 28)), nf.placeholder(("batch",), "int64")
@@ -40,7 +43,7 @@ def trained(build, device, data, epochs, decay=False):
         {x: (images[:, None] - mean) / spread, y: labels} for images, labels in (data[:2], data[2:])
     )
     schedule = nf.optim.cosine(epochs * len(data.train_y) / 200) if decay else None
-    with nf.Session(device) as session:
+    with nf.Session(device, precision=precision) as session:
         trainer = nf.Trainer(
             nf.softmax_cross_entropy(logits, y),
             nf.optim.Adam(1e-3, schedule=schedule),
@@ -49,6 +52,28 @@ def trained(build, device, data, epochs, decay=False):
             quiet=True,
         )
         return trainer.fit(train, epochs=epochs, batch_size=200, validation=test)
+
+
+def language_loss(precision):
+    """The test loss of a small transformer on the characters of Python's own help texts."""
+    nf.seed(0)
+    data = nf.datasets.characters("".join(topics.values()), 128, stride=16)
+    x, y = (nf.placeholder(("batch", 128), "int64") for _ in range(2))
+    loss = GPT(4, 4, 128, len(data.vocabulary), 128)(x, y)
+    optimizer = nf.optim.AdamW(1e-3, schedule=nf.optim.cosine(3 * len(data.train_x) / 128))
+    with nf.Session("gpu", precision=precision) as session:
+        trainer = nf.Trainer(loss, optimizer, session=session, quiet=True)
+        trainer.fit({x: data.train_x, y: data.train_y}, epochs=3, batch_size=128)
+        return trainer.evaluate({x: data.test_x, y: data.test_y}, batch_size=128)["loss"]
+
+
+def _check_bfloat16(data, history):
+    narrow = trained(two_convolutions, "gpu", data, CNN_EPOCHS, True, "bfloat16")
+    both = [each["val_accuracy"][-1] for each in (narrow, history)]
+    detail = "{:.4f} in bfloat16, {:.4f} in float32"
+    check("gap in accuracy", abs(both[0] - both[1]), 0.005, detail.format(*both))
+    both = [language_loss(precision) for precision in ("bfloat16", "float32")]
+    check("gap in a language model's loss", abs(both[0] / both[1] - 1), 0.01, detail.format(*both))
 
 
 def _check_accuracy(name, history, least):
@@ -69,3 +94,4 @@ def run(device):
         check("gap to the cpu's loss, in any epoch", abs(by_epoch - 1).max(), 0.02)
         history = trained(two_convolutions, device, data, CNN_EPOCHS, decay=True)
         _check_accuracy("two convolutions", history, 0.91)
+        _check_bfloat16(data, history)

@@ -148,7 +148,8 @@ class Lowering:
         outputs = [_temporary(value, device) for value in node.outputs]
         buffers.update(zip(node.outputs, outputs, strict=True))
         if self._compiled and node.op.kind not in _OPAQUE:
-            return []  # it is empty
+            assert not any(buffer.size for buffer in outputs), f"{node.op.name} was not expanded"
+            return []
         inputs = [buffers[x] for x in node.inputs]
         if not self._compiled or node.op.kind is Kind.HOST:
             return [HostCall(device, (node,), inputs, outputs)]

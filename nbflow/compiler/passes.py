@@ -19,6 +19,7 @@ from nbflow.ir.traversal import (
     resized,
     rewrite,
 )
+from nbflow.ops.core.record import LiftedOp
 from nbflow.ops.core.sources import full, uniform_value, zeros
 from nbflow.transforms.pruning import prune
 
@@ -66,6 +67,8 @@ def claim(values: Sequence[Value], place: Placer, targets: Mapping[str, Target])
         return body._replace(results=tuple(claim(body.results, where, targets)))
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if isinstance(node.op, LiftedOp) and not functions(node):  # it stands for plain ops
+            return _apply(node.op.expand, node, inputs, rule) or rebuild(node, inputs)
         if bodies := {name: inside(body, node) for name, body in functions(node).items()}:
             return rebuild(node, inputs, {**node.attrs, **bodies})
         new = rebuild(node, inputs)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.memory.attention import by_blocks
 from nbflow.compiler.tasks import Launch, Task
+from nbflow.compiler.winograd import by_winograd
 from nbflow.ir.graph import Node, Value
 
 Placer = Callable[[Node], str]
@@ -30,7 +31,7 @@ class Target:
 
         This is where a library claims an op, by building on `LibraryFunction.of`.
         """
-        return by_blocks(node)
+        return by_blocks(node) or by_winograd(node)
 
     def by_library(self, launch: Launch) -> Sequence[Task]:
         """A fused kernel, with its matrix product as a library call if that is faster."""

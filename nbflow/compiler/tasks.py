@@ -88,9 +88,6 @@ class LibraryCall(Task):
         return self.function.work
 
 
-Gemm = LibraryCall
-
-
 @dataclass(eq=False)
 class Scatter(Task):
     """`table[rows[i]] += updates[i]` in place, or `=`, for each i in order. Rows are clamped.

@@ -86,7 +86,7 @@ def trained(backend, ids, steps=2):
         return before, session.run(list(updates)), step.plan({x: ids})
 
 
-@pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_an_update_in_place_is_right_and_is_aborted_by_a_failed_check(backend):
     before, after, plan = trained(backend, [0, 1, 5000])
     assert [len(kernel.stores) for kernel in plan.commits[0].kernels] == [3]
@@ -138,3 +138,18 @@ def test_attention_in_blocks_is_attention(session, causal):
     both = nf.attention(q, k, v, mask, causal), plain
     got, expected = session.run([[y, *nf.grad(nf.sum(nf.sin(y)), [q, k, v])] for y in both])
     assert distance(got, expected) < 1e-10
+
+
+@pytest.mark.parametrize("padding", ["same", [(0, 2), (1, 0)]])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_large_3x3_convolution_and_its_gradients_keep_five_digits(backend, padding):
+    rng = np.random.default_rng(0)
+    x, w = (nf.variable(rng.normal(size=shape)) for shape in ((20, 64, 15, 18), (72, 64, 3, 3)))
+    y = nf.conv2d(x, w, padding=padding)
+    fetches = [y, *nf.grad(y, [x, w], rng.normal(size=y.shape))]
+    with nf.Session("reference") as plain, nf.Session(backend) as session:
+        for got, expected in zip(session.run(fetches), plain.run(fetches), strict=True):
+            assert distance([got], [expected]) < 5e-6
+        work = sum(task.work for task in session.compile(y).plan({}).tasks)
+        direct = nf.conv2d(nf.cast(x, "float64"), nf.cast(w, "float64"), padding=padding)
+        assert work < 0.6 * sum(task.work for task in session.compile(direct).plan({}).tasks)

@@ -1,7 +1,8 @@
 """Plans for tests, made without any device."""
 
-from nbflow.compiler.plan import Target, make_plan
+from nbflow.compiler.plan import make_plan
 from nbflow.compiler.step_graph import StepGraph
+from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Launch, walk
 from nbflow.ir.traversal import ordered
 from nbflow.ops.core.sources import placeholder_op

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from nbflow.backends.cpu.packing import packed
 from nbflow.backends.cpu.processor import Processor
+from nbflow.backends.cpu.tiling import lanes_for
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.splitting import split_reduction
 from nbflow.compiler.target import Target
@@ -14,24 +15,36 @@ from nbflow.compiler.tasks import Launch, Task
 _LONGEST_REDUCTION = 2048
 """Operands of a longer one would leave the second-level cache, and its sum would round badly."""
 
+_MOST_PARTS = 2048
+
+_LONGEST_SUM, _MOST_PARTIALS = 1 << 13, 1 << 22
+"""A longer stretch loses digits. It is split whatever its operands, into up to so many results."""
+
 
 class CpuTarget(Target):
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
 
+    def updates_in_place(self, kernel: Kernel) -> bool:
+        """Tiles overlap at a ragged end, which would update some elements twice."""
+        return kernel.outer[-1].size % lanes_for(kernel, self._processor) == 0
+
     def refine(self, task: Task) -> Sequence[Task]:
         if not isinstance(task, Launch):
             return [task]
         *packs, launch = packed(task, self._processor)
-        return [*packs, *split_reduction(launch, _parts(launch.kernel))]
+        *stretches, last = split_reduction(launch, _parts(launch.kernel))
+        again = (
+            self.refine(last) if stretches and last.kernel.width > _LONGEST_REDUCTION else [last]
+        )
+        return [*packs, *stretches, *again]
 
 
 def _parts(kernel: Kernel) -> int:
     """Into how many stretches to split a reduction. It depends on sizes alone, not on threads."""
     if kernel.width <= _LONGEST_REDUCTION:
         return 1
-    # The partial results must stay small beside the operands.
-    affordable = (
-        max(code.payload.buffer.size for code in kernel.loads or kernel.stores) // kernel.rows
-    )
-    return min(kernel.width // (_LONGEST_REDUCTION // 2), affordable // 4, _LONGEST_REDUCTION)
+    # The partial results must stay small beside the operands, unless a sum is very long.
+    largest = max(code.payload.buffer.size for code in kernel.loads or kernel.stores)
+    usual = min(kernel.width // (_LONGEST_REDUCTION // 2), largest // kernel.rows // 4, _MOST_PARTS)
+    return max(usual, min(kernel.width // _LONGEST_SUM, _MOST_PARTIALS // kernel.rows))

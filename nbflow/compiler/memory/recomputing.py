@@ -8,6 +8,7 @@ from nbflow.ir import origin
 from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.traversal import functions, ordered, rebuild, rewrite
 from nbflow.ops.core.record import TensorOp, like_first
+from nbflow.ops.core.tensor import Variable
 from nbflow.transforms.recomputation import region_of
 
 after = TensorOp("after", Kind.VIEW, like_first, scalar=lambda position, source: position)
@@ -38,7 +39,9 @@ def recompute(values: Sequence[Value]) -> list[Value]:
             with origin.inheriting(node.origin):
                 for y in node.inputs:
                     if y not in known:
-                        known[y] = after(new[y], new[arriving[region]]) if y.ndim else new[y]
+                        known[y] = (
+                            after(new[y], new[arriving[region]]) if _is_computed(y) else new[y]
+                        )
                 inputs = [known[y] for y in node.inputs]
                 again = Node(node.op, inputs, new[node.outputs[0]].node.attrs).outputs
             known.update(zip(node.outputs, again, strict=True))
@@ -61,6 +64,11 @@ def recompute(values: Sequence[Value]) -> list[Value]:
 
 def _inside(body: Function) -> Function:
     return body._replace(results=tuple(recompute(body.results)))
+
+
+def _is_computed(x: Value) -> bool:
+    """Not a weight or a literal. The tick of random draws counts, or their masks would be kept."""
+    return x.node.op.kind is not Kind.FORMULA and not (isinstance(x, Variable) and x.ndim)
 
 
 def _is_in(x: Value, region: object) -> bool:

@@ -272,6 +272,9 @@ def conv2d(
     """The cross-correlation of images (N, C, H, W) with filters (O, C / groups, KH, KW).
 
     `padding` is a number, one for each axis, a (before, after) for each, "same" or "valid".
+
+    >>> nf.conv2d(nf.ones((1, 3, 8, 8)), nf.ones((16, 3, 3, 3)), stride=2, padding=1).shape
+    (1, 16, 4, 4)
     """
     return convolve(2, x, w, stride, padding, dilation, groups)
 
@@ -279,7 +282,11 @@ def conv2d(
 def conv1d(
     x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Tensor:
-    """The cross-correlation of signals (N, C, L) with filters (O, C / groups, K)."""
+    """The cross-correlation of signals (N, C, L) with filters (O, C / groups, K).
+
+    >>> nf.run(nf.conv1d([[[1.0, 2.0, 4.0]]], [[[-1.0, 1.0]]])).tolist()
+    [[[1.0, 2.0]]]
+    """
     return convolve(1, x, w, stride, padding, dilation, groups)
 
 
@@ -292,7 +299,11 @@ def conv_transpose2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The transpose of `conv2d`: it enlarges (N, C, H, W), by filters (C, O / groups, KH, KW)."""
+    """The transpose of `conv2d`: it enlarges (N, C, H, W), by filters (C, O / groups, KH, KW).
+
+    >>> nf.conv_transpose2d(nf.ones((1, 16, 4, 4)), nf.ones((16, 3, 2, 2)), stride=2).shape
+    (1, 3, 8, 8)
+    """
     return convolve_transposed(2, x, w, stride, padding, output_padding, dilation, groups)
 
 
@@ -305,5 +316,9 @@ def conv_transpose1d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The transpose of `conv1d`, which enlarges (N, C, L). Filters are (C, O / groups, K)."""
+    """The transpose of `conv1d`, which enlarges (N, C, L). Filters are (C, O / groups, K).
+
+    >>> nf.run(nf.conv_transpose1d([[[1.0, 2.0]]], [[[1.0, 1.0]]], stride=2)).tolist()
+    [[[1.0, 1.0, 2.0, 2.0]]]
+    """
     return convolve_transposed(1, x, w, stride, padding, output_padding, dilation, groups)

@@ -42,7 +42,11 @@ squared_deviations_op = composite(
 
 
 def var(x: Any, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The variance over `axis`: the sum of squared deviations, over their number less `ddof`."""
+    """The variance over `axis`: the sum of squared deviations, over their number less `ddof`.
+
+    >>> nf.run(nf.var([1.0, 3.0], ddof=1)).tolist()
+    2.0
+    """
     (x,) = promote("var", [x], "float")
     axes = tuple(sorted(several_axes("var", x, axis)))
     total = squared_deviations_op(x, axes=axes)
@@ -51,7 +55,11 @@ def var(x: Any, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Ten
 
 
 def std(x: Any, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The standard deviation over `axis`. Its gradient is 0 where all elements are equal."""
+    """The standard deviation over `axis`. Its gradient is 0 where all elements are equal.
+
+    >>> nf.run(nf.std([1.0, 5.0])).round(3).tolist()
+    2.0
+    """
     (x,) = promote("std", [x], "float")
     degrees = dims.larger(_count(x, several_axes("std", x, axis)) - ddof, 0)
     return norm(_centred(x, axis), axis, keepdims) / sqrt(promote("std", [x, degrees])[1])
@@ -81,7 +89,11 @@ norm_op = composite(
 
 
 def norm(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The Euclidean length over `axis`; over everything by default. Its gradient at 0 is 0."""
+    """The Euclidean length over `axis`; over everything by default. Its gradient at 0 is 0.
+
+    >>> nf.run(nf.norm([3.0, 4.0])).tolist()
+    5.0
+    """
     (x,) = promote("norm", [x], "float")
     axes = several_axes("norm", x, axis)
     return reduce(norm_op, x, axis, keepdims) if axes else abs(x)
@@ -128,6 +140,9 @@ def layer_norm(x: Any, scale: Any, bias: Any, eps: float = 1e-5) -> Tensor:
     """`x` with mean 0 and variance 1 over its last axes, times `scale` plus `bias`.
 
     Those axes are as many as `scale` has: usually one, of shape (features,). Either may be `None`.
+
+    >>> nf.run(nf.layer_norm([1.0, 5.0], None, [10.0, 10.0], eps=0)).tolist()
+    [9.0, 11.0]
     """
     x, *given = promote("layer_norm", [x, *(p for p in (scale, bias) if p is not None)], "float")
     one_axis("layer_norm", x, -1)

@@ -35,7 +35,7 @@ _BUSY_THREADS = 512
 _MOST_ITERATIONS = 32
 _LONG = 1024
 
-_LONGEST_SUM, _MOST_PARTS = 4096, 1 << 16
+_LONGEST_SUM, _MOST_PARTS = 1024, 1 << 16
 """A lane that added up more elements than this would round badly."""
 
 _UNROLLED_INSTRUCTIONS = 96

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,8 +34,6 @@ def by_cudnn(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     roles = {"conv_fprop": (a, b, result), "conv_dgrad": (result, b, a)}
     images, filters, features = (x.sizes for x in roles.get(method, (a, result, b)))
     work, largest = math.prod(features + filters[1:]), max(map(math.prod, (images, features)))
-    if filters[1] == 1 and method in os.environ.get("X_DW", ""):
-        return None
     if (work < _FROM and largest < _LARGE_IMAGES) or largest >= 2**31:
         return None
     slides = zip(node.attrs["along"], images[2:], strict=True)
