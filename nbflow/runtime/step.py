@@ -69,6 +69,7 @@ class Step:
         self.context, self.training, self.clock = context, training, clock
         self.fetches: tuple[Value, ...] = tuple(leaves)
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
+        self._single = isinstance(fetches, Tensor)
         self._subgraphs: dict[Hashable, Subgraph] = {}
         self.sizes = SizeHistory()
         """It decides which shapes are padded. A fit puts its own here."""
@@ -170,7 +171,9 @@ class Step:
         return any(cell in subgraph.cells for subgraph in self._subgraphs.values())
 
     def _results(self, padding: Padding | None, fetched: list[Array]) -> Any:
-        return trees.unflatten(self._structure, padding.trimmed(fetched) if padding else fetched)
+        if padding:
+            fetched = padding.trimmed(fetched)
+        return fetched[0] if self._single else trees.unflatten(self._structure, fetched)
 
     def _bind(self, feeds: Feeds | None) -> tuple[Subgraph, list[Any], Shapes]:
         """The subgraph for the tensors that are fed, the data in their types, and its shapes."""

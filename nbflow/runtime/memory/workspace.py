@@ -38,7 +38,8 @@ class Workspace:
         self._plan, self._devices = plan, devices
         self.blocks: list[Block] = []
         self.arrays: dict[Buffer, DeviceArray] = {}
-        self._outputs = [(devices[buffer.device], buffer) for buffer in plan.fetches]
+        self._inputs: list[tuple[Device, DeviceArray]] = []
+        self._outputs: list[tuple[Device, DeviceArray]] = []
         self._copied: list[object] = [None] * len(plan.feeds)
 
     def allocate(self, state: VariableStore, scratch: Scratch) -> None:
@@ -61,28 +62,31 @@ class Workspace:
             self.arrays[buffer] = state.buffer(variable, devices[buffer.device]).array
         for buffer in plan.statuses:
             self.arrays[buffer] = devices[buffer.device].status
+        self._inputs = [(devices[buffer.device], self.arrays[buffer]) for buffer in plan.feeds]
+        self._outputs = [(devices[buffer.device], self.arrays[buffer]) for buffer in plan.fetches]
 
     def stage(self, feeds: Staged) -> None:
         """Copy the feeds into their buffers. Resident data that is there already is left."""
         for number, data in enumerate(feeds):
             if data is self._copied[number]:
                 continue
-            buffer = self._plan.feeds[number]
-            device = self._devices[buffer.device]
+            device, target = self._inputs[number]
             self._copied[number] = None
             if isinstance(data, VariableBuffer):
-                send(device, self.arrays[buffer], data.device, data.array)
+                send(device, target, data.device, data.array)
                 self._copied[number] = data
+            elif type(data) is np.ndarray:
+                device.backend.upload(target, data)
             else:
-                deliver(device.backend, self.arrays[buffer], data)
+                deliver(device.backend, target, data)
                 self._copied[number] = data if type(data) is Unchanging else None
 
     def fetch(self) -> list[Array]:
-        return [device.backend.download(self.arrays[buffer]) for device, buffer in self._outputs]
+        return [device.backend.download(array) for device, array in self._outputs]
 
     def free(self) -> None:
         """Only workspaces refer to their blocks, so each is freed with the last that uses it."""
-        self._copied = []
+        self._inputs, self._outputs, self._copied = [], [], []
         self.arrays.clear()
         self.blocks.clear()
 
