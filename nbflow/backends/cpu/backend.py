@@ -18,7 +18,7 @@ from nbflow.backends.cpu.tiling import choose_tiling, cost
 from nbflow.backends.host_memory import HostMemory
 from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.plan import Target
+from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, Repeat, Scatter, Task
 from nbflow.ir.types import Array, DType
 from nbflow.support.lru import recall
