@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import linecache
 import os
@@ -19,6 +20,7 @@ _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(np.__file__) + os.sep,
     contextlib.__file__,
+    copy.__file__,
 )
 
 
@@ -119,7 +121,7 @@ class inheriting:  # noqa: N801 (used like a function)
 
 
 def user_frame() -> FrameType:
-    """The innermost frame that is not nbflow's own, nor of NumPy or `contextlib` on its behalf."""
+    """The innermost frame that is not nbflow's own, nor of a library that only passes calls on."""
     frame = sys._getframe(1)
     while frame.f_back and _file_of(frame).startswith(_NOT_THE_USERS):
         frame = frame.f_back
