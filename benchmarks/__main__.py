@@ -6,33 +6,13 @@ import sys
 
 from benchmarks import report
 
+_ON_BOTH = (
+    *("steps", "large", "changing_shapes", "transformations", "pretrained", "start", "memory"),
+    *("devices", "fit", "watching", "accuracy"),
+)
 PARTS = {
-    "cpu": (
-        "steps",
-        "large",
-        "transformations",
-        "start",
-        "memory",
-        "manners",
-        "growth",
-        "drawing",
-        "devices",
-        "fit",
-        "watching",
-        "accuracy",
-        "sweep",
-    ),
-    "gpu": (
-        "steps",
-        "large",
-        "transformations",
-        "start",
-        "memory",
-        "devices",
-        "fit",
-        "watching",
-        "accuracy",
-    ),
+    "cpu": (*_ON_BOTH, "manners", "growth", "drawing", "sweep"),
+    "gpu": (*_ON_BOTH, "iterables"),
 }
 BY_WORKLOAD = ("steps", "large", "start", "memory")
 

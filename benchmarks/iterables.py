@@ -1,17 +1,15 @@
 """Whether the device works while an iterable prepares its next batch.
 
-    python benchmarks/iterables.py [cpu|gpu] [WIDTH]
-
 The iterable sleeps for as long as a step takes. The figure is the time of a fit over it, divided by
 that of a fit over ready batches: 1 if the two overlap wholly, and 2 if they take turns.
 """
 
-import sys
 import time
 
 import numpy as np
 
 import nbflow as nf
+from benchmarks.report import check
 
 STEPS = 20
 
@@ -40,8 +38,7 @@ def ratio(device, width, accumulate):
     return seconds(ready / count) / ready
 
 
-if __name__ == "__main__":
-    device = sys.argv[1] if sys.argv[1:] else "cpu"
-    width = int(sys.argv[2]) if sys.argv[2:] else 4096 if device == "gpu" else 512
+def run(device):
     for accumulate in (1, 4):
-        print(f"accumulate={accumulate}: {ratio(device, width, accumulate):.2f}")
+        figure = ratio(device, 4096 if device == "gpu" else 512, accumulate)
+        check(f"a slow iterable over ready batches, accumulating {accumulate}", figure, 1.3)
