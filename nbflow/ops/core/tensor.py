@@ -258,7 +258,7 @@ class _Comparison(Tensor):
         return (a is b) == (name == "equal")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return copyreg.dispatch_table[Tensor](self)  # type: ignore[attr-defined]
+        return copyreg.dispatch_table[Tensor](self)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute in Value.__slots__:
