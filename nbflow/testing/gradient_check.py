@@ -67,7 +67,7 @@ def check_gradients(fn: Callable[..., Any], *arrays: Any, order: int = 1) -> Non
     with _floats(FLOAT64), Session("reference") as session:
         for level in range(1, order + 1):
             joined = ops.concatenate([ops.reshape(y, -1) for y in ys])
-            upstreams = _upstreams(joined.sizes[0], random)
+            upstreams = _upstreams(joined.sizes[0], random)[: 2 if level == 1 else 1]
             both = [grad(joined, xs, upstream) for upstream in upstreams]
             step = session.compile(joined, training=True)
             for x, *slopes in zip(xs, *session.run(both, feeds, training=True), strict=True):

@@ -116,6 +116,7 @@ def lifted(op: Op, flags: Flags, expand: Rule | None = None) -> TensorOp:
         op.scalar and rules.locate,
         rules.expand if kind is Kind.COMPOSITE else None,
         many=op.many,
+        inner=op,
     )
 
 

@@ -106,13 +106,16 @@ def require_functions(op: str, **functions: Any) -> None:
             )
 
 
-def leaves_like(rule: str, expected: Any, given: Any) -> list[Any]:
+def leaves_like(rule: str, expected: Any, given: Any, *, arrays: bool = False) -> list[Any]:
     """The leaves of `given` in the order of those of `expected`, whose structure it must have.
 
-    A list may stand for a tuple, and the keys of a dict may be in any order.
+    A list may stand for a tuple, and the keys of a dict may be in any order. With `arrays`, a
+    list of numbers may stand for a tensor.
     """
 
     def aligned(a: Any, b: Any) -> Any:
+        if arrays and isinstance(a, Tensor) and is_numbers(b):
+            return as_tensor(b, a.dtype)
         if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
             return [aligned(a[key], b[key]) for key in a]
         if isinstance(a, list | tuple) and isinstance(b, list | tuple) and len(a) == len(b):
@@ -126,6 +129,15 @@ def leaves_like(rule: str, expected: Any, given: Any) -> list[Any]:
         return b
 
     return trees.flatten(aligned(expected, given))[0]
+
+
+def is_numbers(tree: Any) -> bool:
+    """Whether `tree` is an array written out as nested lists or tuples of plain numbers."""
+    return (
+        isinstance(tree, list | tuple)
+        and bool(tree)
+        and all(isinstance(item, int | float) or is_numbers(item) for item in tree)
+    )
 
 
 def outline(tree: Any) -> str:

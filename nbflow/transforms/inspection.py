@@ -12,12 +12,14 @@ from nbflow import ops
 from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.origin import Scope
 from nbflow.ir.traversal import everywhere, ordered
+from nbflow.ops.core.record import LiftedOp, UserOp
 from nbflow.ops.core.sources import placeholder_op
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.support import trees
 from nbflow.transforms import bodies
 
-_PUBLIC = {"broadcast": "broadcast_to", "contract": "matmul", "slice": "index", "gather": "take"}
+_EXPORTED = {*ops.__all__, *ops.linalg.__all__}
+_RENAMED = {"broadcast": "broadcast_to", "contract": "matmul", "slice": "index", "gather": "take"}
 """The public names of some ops that gradients and layers build without a public call."""
 
 
@@ -68,15 +70,25 @@ def _calls(nodes: Sequence[Node]) -> Counter[str]:
     """The nodes of one public call count once. A gradient's nodes count one by one."""
     calls: dict[Hashable, str] = {}
     for node in everywhere(nodes):
-        origin, name = node.origin, node.op.name
+        origin = node.origin
         if node.op.kind is Kind.INPUT or not node.inputs:
             continue
         if origin.call and origin.role != "gradient":
             calls[origin.stamp] = origin.call
-        else:
-            sliding = f"{name}{node.outputs[0].ndim - 2}d" if node.outputs else name
-            calls[node] = sliding if sliding in ops.__all__ else _PUBLIC.get(name, name)
+        elif name := _public_name(node):
+            calls[node] = name
     return Counter(calls.values())
+
+
+def _public_name(node: Node) -> str | None:
+    """`None` for an op that users cannot call, such as the tracking of a running average."""
+    op, rank = node.op, node.outputs[0].ndim if node.outputs else 0
+    while isinstance(op, LiftedOp):
+        op, rank = op.inner, rank - 1
+    if isinstance(op, UserOp) or op.kind in (Kind.SCAN, Kind.COND, Kind.WHILE):
+        return op.name
+    names = f"{op.name}{rank - 2}d", op.name
+    return next((name for name in names if name in _EXPORTED), _RENAMED.get(op.name))
 
 
 def _module_results(nodes: Sequence[Node]) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from nbflow import ops
 from nbflow.ir import dims, origin
 from nbflow.ir.errors import DTypeError, GraphError
@@ -37,6 +39,9 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
 
     @functools.wraps(fn, updated=())
     def over_rows(*arguments: Any, **options: Any) -> Any:
+        each = in_axes if isinstance(in_axes, list | tuple) else [in_axes] * len(arguments)
+        if len(each) == len(arguments):
+            arguments = tuple(map(_as_array, arguments, each))
         given, structure = trees.flatten((arguments, options))
         axes = _axes("in_axes", in_axes, arguments) + _axes("in_axes", 0, options)
         wholes = _rows_first(given, axes)
@@ -54,6 +59,11 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         return trees.unflatten(packing, map(functools.partial(_placed, size), ys, stacks, places))
 
     return over_rows
+
+
+def _as_array(argument: Any, axis: Any) -> Any:
+    """A list of numbers that is mapped over is one array, as it is for any op."""
+    return np.array(argument) if isinstance(axis, int) and bodies.is_numbers(argument) else argument
 
 
 def _row_label(x: Any) -> str | None:
@@ -83,8 +93,7 @@ def _rows_first(given: Sequence[Any], axes: Sequence[int | None]) -> dict[int, T
         if isinstance(leaf, int | float) or callable(leaf):
             raise DTypeError(
                 f"vmap maps over tensors and arrays, but was given a {type(leaf).__name__}.\n"
-                f"  {origin.current()}\nWrite None for it in in_axes. A list holds several "
-                "arguments: to map over its numbers, make it an array."
+                f"  {origin.current()}\nWrite None for it in in_axes."
             )
         tensors.append(x := bodies.beside(leaf, given))
         wholes[place] = ops.moveaxis(x, one_axis("vmap", x, axis), 0)

@@ -56,7 +56,7 @@ def directions(rule: str, wrt: Any, given: Any) -> list[Tensor]:
     xs = trees.flatten(wrt)[0]
     if isinstance(wrt, Tensor):
         given = as_tensor(given, wrt.dtype)
-    parts = bodies.leaves_like(f"{rule} with the structure of wrt", wrt, given)
+    parts = bodies.leaves_like(f"{rule} with the structure of wrt", wrt, given, arrays=True)
     vectors = [as_tensor(part, x.dtype) for part, x in zip(parts, xs, strict=True)]
     vectors = [
         v if v.dtype.kind == "f" else ops.cast(v, x.dtype) for v, x in zip(vectors, xs, strict=True)

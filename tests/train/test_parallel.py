@@ -84,6 +84,7 @@ MODELS = {
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This cumsum runs along")  # here it is meant to
 @pytest.mark.parametrize("name", MODELS)
 def test_any_model_learns_the_same_even_where_rows_meet(name):
     nf.set_default_float("float64")

@@ -20,6 +20,12 @@ def test_axes_follow_the_structure_of_arguments_and_results():
     assert (got["row"].tolist(), got["shared"]) == ((2 * X + np.arange(3)).tolist(), 2)
 
 
+def test_a_list_of_numbers_is_an_array():
+    x = nf.constant([1.0, 2.0])
+    assert nf.run(nf.vmap(nf.sum)([[1, 2], [3, 4]])).tolist() == [3, 7]
+    assert nf.run(nf.jvp(x * x, {"x": x}, {"x": [1, 3]})).tolist() == [2, 12]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

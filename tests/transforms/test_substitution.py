@@ -80,5 +80,8 @@ def test_ops_are_counted_under_their_public_names():
     y = nf.scan(lambda c, _: (nf.tanh(c), None), nf.softmax(h * 2 * 3)[:, 1:], length=5)[0]
     once = dict.fromkeys(["conv2d", "max_pool2d", "flatten", "softmax", "index", "scan", "tanh"], 1)
     assert nf.inspect([y, h]).ops == once | {"multiply": 2}
+    normalised = nf.vmap(nn.BatchNorm(4))(x)
+    counted = nf.inspect(nf.grad(nf.sum(normalised**2), x)).ops
+    assert {"multiply"} <= counted.keys() <= set(dir(nf))
     with pytest.raises(nf.DTypeError, match="Call it on an input"):
         nf.inspect(nn.Dense(2, 2))

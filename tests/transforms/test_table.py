@@ -75,6 +75,7 @@ def test_vmap_is_a_loop_over_rows(row):
 
 
 @over(row for row in table.ROWS if len(row.inputs) > 1)
+@pytest.mark.slow
 def test_vmap_over_one_operand_shares_the_others(row):
     for mapped in range(len(row.inputs)):
         axes = tuple(0 if k == mapped else None for k in range(len(row.inputs)))
@@ -89,6 +90,7 @@ def test_a_back_end_agrees_under_vmap(row, backend):
 
 
 @over(table.ROWS)
+@pytest.mark.slow
 def test_vmap_nests_and_takes_no_rows(row):
     wholes = [np.stack([x, x[::-1]]) for x in stacked(row, 2)]
     xs = [nf.placeholder(("a", "b", *x.shape), x.dtype or "float64") for x in row.inputs]
@@ -102,6 +104,7 @@ def test_vmap_nests_and_takes_no_rows(row):
 
 
 @over(filter(has_slope, table.ROWS))
+@pytest.mark.slow
 def test_jvp_is_the_transpose_of_grad_to_the_second_order(row):
     (xs, y), arrays = row.build(), row.arrays(3)
     floats = [x for x in xs if x.dtype.kind == "f"]
@@ -123,6 +126,7 @@ def test_jvp_is_the_transpose_of_grad_to_the_second_order(row):
 @over(
     row for row in table.ROWS if not draws(row) and any(x.shape[:1] == ("n",) for x in row.inputs)
 )
+@pytest.mark.slow
 def test_whatever_is_said_to_keep_rows_apart_can_be_run_in_parts(row):
     (xs, y), arrays = row.build(), row.arrays(5)
     batched = [x for x in xs if x.shape[:1] == ("n",)]

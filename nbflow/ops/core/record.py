@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from nbflow.ir import habits, origin
@@ -32,8 +32,11 @@ class UserOp(TensorOp):
     """An op whose gradient a user wrote, with `custom_gradient` or `numpy_op`."""
 
 
+@dataclass(eq=False, repr=False)
 class LiftedOp(TensorOp):
-    """Another op, applied to each entry of the first axis. `vmap` makes these."""
+    """The op `inner`, applied to each entry of the first axis. `vmap` makes these."""
+
+    inner: Op = field(kw_only=True)
 
 
 def one_call(function: Callable[..., Any], module: str = "nbflow.ops") -> Callable[..., Any]:
