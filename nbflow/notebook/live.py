@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -19,6 +19,16 @@ if TYPE_CHECKING:
 
 _background: list[CellWatcher] = []
 """The fits that are running or paused in the background."""
+
+
+class _Run(NamedTuple):
+    """One run of a cell."""
+
+    cell: str
+    """Its id, or without one its text."""
+    code: str
+    request: str | None
+    """The same for a cell that runs inside it, as under `%run`."""
 
 
 def install(shell: InteractiveShell) -> None:
@@ -39,7 +49,7 @@ class CellWatcher(LiveFit):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer, InPlace())
         self.buttons: Buttons | None = None
-        self.cell, self.code = _running_cell()
+        self.run = _running()
         self.cleared = False
         """Its cell is running again, and so has lost its outputs."""
 
@@ -82,17 +92,17 @@ class CellWatcher(LiveFit):
         )
 
 
-def _running_cell() -> tuple[str, str]:
-    """What identifies the running cell, which without an id is its text; and that text."""
-    code = page.request().get("content", {}).get("code", "")
-    return page.cell_id() or code, code
+def _running() -> _Run:
+    request = page.request()
+    code = request.get("content", {}).get("code", "")
+    return _Run(page.cell_id() or code, code, request.get("msg_id"))
 
 
 def _before_a_cell(info: Any) -> None:
-    cell, code = _running_cell()
+    now = _running()
     for watcher in list(_background):
-        watcher.cleared = watcher.cell == cell
-        if watcher.cleared and watcher.code == code:  # it may well use the same trainer
+        watcher.cleared = watcher.run.cell == now.cell and watcher.run.request != now.request
+        if watcher.cleared and watcher.run.code == now.code:  # it may well use the same trainer
             watcher.give_way()
 
 

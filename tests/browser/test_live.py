@@ -8,6 +8,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_pause_the_slider_and_stop(lab):
+    from playwright.sync_api import expect
+
     notebook = lab.open(
         "%load_ext nbflow\nimport nbflow as nf\nd = nf.datasets.digits()",
         MODEL,
@@ -29,8 +31,12 @@ def test_pause_the_slider_and_stop(lab):
     notebook.wait_for(f"trainer.step > {held}")
     assert notebook.evaluate("float(nf.run(trainer.optimizer.lr))") == pytest.approx(1e-3)
 
+    notebook.evaluate("trainer.set_learning_rate(3e-5)")  # between two stops of the slider
+    expect(output.locator("input")).to_have_value("0.00003", timeout=60_000)
+
     output.get_by_role("button", name="Stop").click()
     output.get_by_text("Nothing is lost").wait_for()
+    assert notebook.evaluate("trainer.learning_rate") == pytest.approx(3e-5)
     output.locator("button:disabled", has_text="Stop").wait_for()
     notebook.wait_for("trainer.status == 'stopped'")
     assert f"step {notebook.evaluate('trainer.step'):,}/" in output.inner_text()

@@ -359,3 +359,16 @@ def test_a_folder_says_what_has_changed_and_nothing_else(client, tmp_path, old, 
             nf.sweep(names["trial"], {"lr": [0.1]}, client, folder=tmp_path)
     said = [re.search("has changed: (.*?)\\.", str(each.message))[1] for each in warned]
     assert said == [named] * bool(named)
+
+
+def test_a_trainer_with_phases_comes_back_from_a_folder_whole(client, tmp_path):
+    def trial(lr):
+        a, b = nf.variable(1.0, name="a"), nf.variable(2.0, name="b")
+        phases = [nf.Phase(v.name, v * v, nf.optim.SGD(lr)) for v in (a, b)]
+        trainer = nf.Trainer(phases)
+        trainer.fit(epochs=2)
+        return trainer
+
+    ran, read = (nf.sweep(trial, {"lr": [0.1]}, client, folder=tmp_path).trials[0] for _ in "12")
+    assert (read.history, read.results, read.seconds) == (ran.history, ran.results, ran.seconds)
+    assert read.history.losses == ["a", "b"]

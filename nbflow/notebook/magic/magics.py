@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -66,7 +67,10 @@ class CellMagics(Magics):
         asked = {"backend": flags.backend, "precision": flags.precision}
         old: dict[str, Any] = {"backend": session.setup.requested, "precision": session.precision}
         if changes := {name: value for name, value in asked.items() if value}:
-            session.configure(**changes)
+            with warnings.catch_warnings(record=True) as told:  # they would point into IPython
+                session.configure(**changes)
+            for each in told:
+                warnings.warn_explicit(each.message, each.category, f"Cell In[{body.number}]", 1)
         cell, before = Cell(flags.name, body, page.cell_id()), dict(namespace)
         earlier = self._earlier_run(cell, flags)
         keeper = Keeper(earlier, cell, session) if flags.keep and earlier else None

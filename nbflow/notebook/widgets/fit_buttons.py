@@ -10,6 +10,9 @@ import ipywidgets
 
 from nbflow.train.trainer import Trainer
 
+_STEP = 0.1
+"""Of the slider, in powers of ten."""
+
 _DECADES = 3
 """How far the slider reaches to either side of the learning rate."""
 
@@ -19,7 +22,7 @@ class Buttons:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = weakref.proxy(trainer)  # widgets are never collected
-        self._paused, self._rate = False, math.nan
+        self._paused = False
         self.pause = ipywidgets.Button(description="Pause", icon="pause")
         self.stop = ipywidgets.Button(description="Stop", icon="stop")
         middle = round(math.log10(trainer.learning_rate or 1e-3))
@@ -27,18 +30,21 @@ class Buttons:
             10.0**middle,
             min=middle - _DECADES,
             max=middle + _DECADES,
-            step=0.1,
+            step=_STEP,
             description="learning rate",
-            readout_format=".2g",
+            readout=False,
             style={"description_width": "initial"},
-            layout={"width": "380px", "max_width": "95%", "margin": "2px 0 2px 8px"},
+            layout={"width": "300px", "max_width": "95%", "margin": "2px 0 2px 8px"},
         )
-        parts = [self.pause, self.stop, self.slider]
+        self.box = ipywidgets.FloatText(layout={"width": "110px"})
+        """The exact rate, which can be typed too. The slider has only its stops."""
+        parts = [self.pause, self.stop, self.slider, self.box]
         self.row = ipywidgets.HBox(parts, layout={"flex_flow": "row wrap"})
         self.show_rate(trainer.learning_rate)
         self.pause.on_click(self._pause_or_resume)
         self.stop.on_click(lambda button: self._trainer.stop(wait=False))
         self.slider.observe(self._slid, "value")
+        self.box.observe(self._typed, "value")
 
     def show_status(self, status: str) -> None:
         """Show the state of the fit, which code may have changed too."""
@@ -50,20 +56,29 @@ class Buttons:
             widget.disabled = status not in ("running", "paused")
 
     def show_rate(self, rate: float) -> None:
-        """Move the slider to a rate that code has set, and widen its range if need be."""
-        if math.isclose(rate, self._rate, rel_tol=1e-5):
-            return
-        slider, self._rate = self.slider, rate or 10.0**self.slider.min
-        if not slider.min <= (power := math.log10(self._rate)) <= slider.max:
+        """Show the rate that is in force, and widen the slider's range if need be."""
+        slider, self._rate = self.slider, float(f"{rate:.4g}")
+        power = math.log10(self._rate) if rate else slider.min
+        self._power = power
+        if not slider.min <= power <= slider.max:
             slider.min = min(slider.min, math.floor(power) - 1)
             slider.max = max(slider.max, math.ceil(power) + 1)
-        slider.description = "learning rate" + " (now 0)" * (not rate)
-        slider.value = self._rate
+        slider.value, self.box.value = self._rate or 10.0**power, self._rate
 
     def _slid(self, change: Any) -> None:
-        if not math.isclose(change.new, self._rate, rel_tol=1e-5):
-            self._rate, self.slider.description = change.new, "learning rate"
-            self._trainer.set_learning_rate(change.new)
+        # The page answers a rate between two stops with the nearer one, which nobody asked for.
+        if abs(math.log10(change.new) - self._power) > 0.51 * _STEP:
+            self._set(change.new)
+
+    def _typed(self, change: Any) -> None:
+        if not 0 <= change.new < math.inf:
+            self.box.value = self._rate
+        elif change.new != self._rate:
+            self._set(change.new)
+
+    def _set(self, rate: float) -> None:
+        self._trainer.set_learning_rate(rate)
+        self.show_rate(rate)
 
     def _pause_or_resume(self, button: object) -> None:
         if self._paused:

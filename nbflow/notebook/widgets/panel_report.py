@@ -14,8 +14,8 @@ from nbflow.support.units import show_bytes
 from nbflow.viz import palette
 
 _LIVE, _CACHED, _OUTSIDE = palette.SKY, palette.ORANGE, palette.LINE
-_BAR = 160
-_CELL = "text-align:left;padding:2px 12px 2px 0;line-height:20px;white-space:normal"
+_BAR = 120
+_CELL = "text-align:left;padding:2px 12px 2px 0;line-height:20px;white-space:nowrap"
 
 
 def as_code(session: Session, name: str) -> str:

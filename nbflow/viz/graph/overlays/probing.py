@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -36,21 +37,27 @@ class Probe:
     ) -> None:
         self._fetches, self._updates = list(fetches), dict(updates or {})
         self.feeds = with_examples([*fetches, *self._updates.values()], feeds)
-        self.session = session or default_session()
+        self._session = session
         self.unfed: list[Value] = []
         self._unknown: set[Value] = set()
-        variables, sized = [], _symbols(self.feeds)
+        self._variables, sized = [], _symbols(self.feeds)
         for node in ordered([*fetches, *self._updates.values()], self.feeds):
             y = node.outputs[0]
             if isinstance(y, Variable):
-                variables.append(y)
+                self._variables.append(y)
             elif node.op is placeholder_op:
                 self.unfed.append(y)
             unsized = _symbols(node.outputs) - sized
             if node.op is placeholder_op or unsized or not self._unknown.isdisjoint(node.inputs):
                 self._unknown.update(y for y in node.outputs if y not in self.feeds)
+
+    @cached_property
+    def session(self) -> Session:
+        """Where it runs. A graph that lacks feeds opens no session, and loads no weights."""
+        session = self._session or default_session()
         # Reading refuses a variable that only another session has trained; running would not.
-        self.session.read(v for v in variables if v not in self.session.state)
+        session.read(v for v in self._variables if v not in session.state)
+        return session
 
     def knows(self, value: Value) -> bool:
         """Whether the feeds are enough for `value`."""
