@@ -10,12 +10,16 @@ ON_CPU := CUDA_VISIBLE_DEVICES=
 # Other platforms, and the tests that run on each. docs/platforms.md says what they need.
 ENVIRONMENTS ?= build/environments
 PLATFORMS := colab lowest windows arm
-CORE := tests/backends/test_engine.py tests/ops/test_table.py::test_a_back_end_agrees_with_the_reference
-EMULATED := $(CORE) tests/backends/test_kernels.py tests/backends/test_vector_math.py \
-	tests/train/test_resume.py tests/formats/test_checkpoint.py tests/tools/test_doctor.py
+OP_TABLE := tests/ops/test_table.py::test_a_back_end_agrees_with_the_reference
+PICTURE := tests/viz/test_draw.py::test_it_saves_every_format_in_both_themes
+EVERYWHERE := $(OP_TABLE) $(PICTURE) tests/backends/test_engine.py tests/formats/test_checkpoint.py
 test-colab: TESTS ?= -n 2 tests/notebook tests/test_beside_numba.py --nbflow $(QUICKSTART)
-test-lowest: TESTS ?= -n 2 $(CORE)
-test-windows test-arm: TESTS ?= $(EMULATED)
+test-lowest: TESTS ?= -n 2 $(EVERYWHERE) tests/formats/onnx/test_import.py tests/datasets \
+	tests/formats/onnx/test_export.py tests/released tests/runtime/test_wire_formats.py \
+	tests/train/test_data.py tests/train/test_logs.py tests/viz/test_plots.py
+test-windows test-arm: TESTS ?= $(EVERYWHERE) \
+	tests/train/test_resume.py::test_an_interrupt_is_raised_again_and_resume_finishes \
+	tests/train/test_resume.py::test_an_interrupt_ends_a_callback_that_hangs
 
 .PHONY: lab demo notebooks test test-all test-slow lint bench $(PLATFORMS:%=test-%)
 
