@@ -61,5 +61,5 @@ $(ENVIRONMENTS)/%/.made: .ci/environments/% .ci/environments/colab.txt pyproject
 
 # A stamp for each extra of pyproject.toml that has been installed.
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --prefer-binary --editable ".[$*]"
 	touch $@
