@@ -20,6 +20,7 @@ from nbflow.runtime.feeds.conversion import adopt, as_array, bind_sizes
 from nbflow.runtime.feeds.resident import Resident
 from nbflow.runtime.memory import migration
 from nbflow.runtime.memory.devices import Device
+from nbflow.runtime.memory.idle import release_when_idle
 from nbflow.runtime.memory.variables import VariableBuffer
 from nbflow.runtime.profile import Profile, trace
 from nbflow.runtime.setup import Setup
@@ -59,6 +60,7 @@ class Session:
         self._steps: dict[Hashable, Step] = {}
         with origin.inheriting(origin.Origin()):
             self._clock = new_variable(0, INT64, "tick", trainable=False)
+        release_when_idle(context)
 
     @property
     def lock(self) -> threading.RLock:
@@ -217,6 +219,7 @@ class Session:
             config = old.config if config is None else config
             new = Setup(backend or old.requested, config, precision or old.precision)
             migration.change_setup(self._context, new)
+            release_when_idle(self._context)
             self._tell_of_precision()
 
     def release(self) -> None:

@@ -15,6 +15,7 @@ from nbflow.runtime.config.site import BACKENDS, read_site, site_files
 from nbflow.runtime.execution.executor import Executor
 from nbflow.runtime.execution.schedule import Schedule
 from nbflow.runtime.memory.devices import Device
+from nbflow.runtime.memory.ledger import folder_for, ledger_in
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
@@ -50,7 +51,9 @@ class Setup:
         self.lacks = _lacks_bfloat16(self.backend, specs) if precision == "bfloat16" else None
         """What cannot compute in the precision that was asked for, so that float32 is used."""
         used = "float32" if self.lacks else precision
-        self.devices = {s.name: Device(s, _open(self.backend, s, used)) for s in specs}
+        if folder := folder_for(self.site):
+            ledger_in(folder).note_caps(self.site)
+        self.devices = {s.name: Device(s, _open(self.backend, s, used), folder) for s in specs}
         self.default = specs[0].name
         self.threads = thread_budget(config, self.host, self.site)
         self.split = any(name.endswith(":1") for name in self.devices)

@@ -9,6 +9,7 @@ from pathlib import Path
 from nbflow import __version__
 from nbflow.tools.doctor import examine
 from nbflow.tools.lessons import copy_lessons
+from nbflow.tools.top import show_usage
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,7 +20,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help="check this installation, and say how to fix each problem")
     lessons = commands.add_parser("lessons", help="copy the lessons, and keep files that exist")
     lessons.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
+    top = commands.add_parser("top", help="show who holds what on this machine's cards")
+    top.add_argument("--json", action="store_true", help="for programs, in bytes")
     given = parser.parse_args(arguments)
+    if given.command == "top":
+        return show_usage(as_json=given.json)
     if given.command == "doctor":
         return 0 if examine() else 1
     try:

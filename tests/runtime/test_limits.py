@@ -173,7 +173,9 @@ def test_a_move_that_fails_half_way_leaves_the_old_set_up(monkeypatch):
 def test_a_site_sets_the_back_end_and_caps_the_whole_process(tmp_path, monkeypatch):
     gc.collect()
     file = tmp_path / "hub.toml"
-    file.write_text('backend = "reference"\nthreads = 1\ncpu_memory_mb = 64')
+    file.write_text(
+        f"backend = 'reference'\nthreads = 1\ncpu_memory_mb = 64\nledger = '{tmp_path}'"
+    )
     monkeypatch.setenv("NBFLOW_SITE", str(file))
     with nf.Session() as first, nf.Session("cpu") as second:
         assert (first.backend, first.devices[0].memory_limit_bytes) == ("reference", 64 * MIB)

@@ -27,7 +27,7 @@ class Spec(NamedTuple):
     """The range of the card's multiprocessors that it runs on, such as (0.25, 1)."""
     threads: int = 0
     cap: Cap | None = None
-    """On the memory of all devices of its kind in this process."""
+    """On the memory of all devices of its kind, in all of the user's processes."""
 
 
 def resolve(config: DeviceConfig, cards: Sequence[Card], host: Host, site: Site) -> list[Spec]:

@@ -11,11 +11,11 @@ from nbflow.ir.errors import FormatError
 
 BACKENDS = ("auto", "reference", "cpu", "gpu")
 
-_CAPS = {"threads": (int,), "cpu_memory_mb": (int, float), "gpu_memory_mb": (int, float)}
+_CAPS = ("threads", "cpu_memory_mb", "gpu_memory_mb", "idle_seconds")
 
 
 class Cap(NamedTuple):
-    """The most of something that this process may use, and the file that says so."""
+    """The most of something that a user may have, and the file that says so."""
 
     key: str
     value: float
@@ -32,6 +32,9 @@ class Site(NamedTuple):
     threads: Cap | None = None
     cpu_memory_mb: Cap | None = None
     gpu_memory_mb: Cap | None = None
+    idle_seconds: Cap | None = None
+    ledger: Path | None = None
+    """The folder in which processes record what they hold."""
 
 
 def site_files() -> list[Path]:
@@ -45,12 +48,14 @@ def site_files() -> list[Path]:
 
 
 def read_site(files: list[Path]) -> Site:
-    """A later file's back end replaces an earlier one's. Of two caps, the lower holds."""
+    """A later file's back end holds, the first file's ledger, and the lower of two caps."""
     found: dict[str, Any] = {}
     for file in files:
         for key, value in _settings(file).items():
             if key == "backend":
                 found[key] = value
+            elif key == "ledger":
+                found.setdefault(key, Path(value))
             elif key not in found or value < found[key].value:
                 found[key] = Cap(key, value, file)
     return Site(**found)
@@ -68,7 +73,10 @@ def _settings(file: Path) -> dict[str, Any]:
             raise FormatError(f"{file} sets {key!r}, but the keys are {', '.join(Site._fields)}.")
         if key == "backend" and value not in BACKENDS:
             raise FormatError(f"In {file}, backend is {value!r}. Use one of {', '.join(BACKENDS)}.")
-        if key in _CAPS and not (type(value) in _CAPS[key] and 0 < value < math.inf):
+        if key == "ledger" and not (isinstance(value, str) and os.path.isabs(value)):
+            raise FormatError(f"In {file}, ledger must be a folder's full path, not {value!r}.")
+        types = (int,) if key == "threads" else (int, float)
+        if key in _CAPS and not (type(value) in types and 0 < value < math.inf):
             number = "whole number" if key == "threads" else "number"
             raise FormatError(f"In {file}, {key} must be a positive {number}, not {value!r}.")
     return settings

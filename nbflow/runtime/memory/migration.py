@@ -69,6 +69,11 @@ def converted(context: Context, resident: Resident, tensor: Value) -> Resident:
 def offload_all(context: Context) -> None:
     """Move the variables to the host, and unload all programs."""
     context.synchronize()
+    offload_now(context)
+
+
+def offload_now(context: Context) -> None:
+    """`offload_all` when no job is left. A failed check stays for its own thread to find."""
     context.programs.free_dropped()
     context.programs.evict()
     for variable in list(context.state.buffers):

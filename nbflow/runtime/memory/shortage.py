@@ -27,7 +27,7 @@ def shortage(what: str, device: Device, nbytes: int, values: Iterable[Value], re
     live = device.live_bytes
     bound += f", and variables and put data take {show_bytes(live)}." if live else "."
     if spec.cap:
-        bound += f" All sessions of this process share {spec.cap}."
+        bound += f" {device.cap_in_words()}"
     elif spec.card and room < device.memory_limit_bytes - device.live_bytes:
         bound += " The rest of the card is in use by others."
     if nbytes > room:
