@@ -13,10 +13,14 @@ from benchmarks.report import check
 
 STEPS = 20
 
+FEATURES = 64
+"""Few, so that a step is work on the device. The upload of a batch overlaps with nothing."""
+
 
 def ratio(device, width, accumulate):
-    x = nf.placeholder(("batch", width))
+    x = nf.placeholder(("batch", FEATURES))
     net = nf.nn.Sequential(
+        nf.nn.Dense(FEATURES, width),
         *(part for _ in range(4) for part in (nf.nn.Dense(width, width), nf.tanh))
     )
     trainer = nf.Trainer(
@@ -26,7 +30,7 @@ def ratio(device, width, accumulate):
         session=nf.Session(device),
         quiet=True,
     )
-    batch, count = {x: np.ones((width, width), "float32")}, STEPS * accumulate
+    batch, count = {x: np.ones((width, FEATURES), "float32")}, STEPS * accumulate
 
     def seconds(pause):
         began = time.perf_counter()

@@ -1,1 +1,1 @@
-"""Back ends, which run tasks on one device: `reference`, `cpu`, `cuda`. Start at `protocol.py`."""
+"""Back ends, which run tasks: `reference`, `cpu`, and `gpu` in `cuda/`. Start at `protocol.py`."""

@@ -1,4 +1,4 @@
-"""Answers to habits from PyTorch and Keras: a spelling works, or is refused with nbflow's own.
+"""Errors for calls written in PyTorch's or Keras's way, which give nbflow's spelling.
 
 `with_advice` serves keyword arguments, `refusing` the attributes of a class, and `no_such_name`
 those of a module. The advice itself stands with the function, class or module that it is about.

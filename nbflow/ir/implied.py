@@ -1,4 +1,4 @@
-"""The values that a graph has taken only a shape from, kept so that their sizes are still checked.
+"""Remembering tensors whose shape alone is used, as by `zeros_like`, so that it is checked.
 
 The gradient of `sum(a + b)` is made of ones, and does not refer to the addition. But sizes of `a`
 and `b` that cannot be added are as wrong for it as for the sum.

@@ -1,4 +1,4 @@
-"""The base class of nbflow's own layers, which answers PyTorch's and Keras's arguments."""
+"""`Layer`: a module whose errors explain arguments that only PyTorch or Keras has."""
 
 from __future__ import annotations
 

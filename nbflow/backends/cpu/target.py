@@ -27,7 +27,8 @@ class CpuTarget(Target):
 
     def updates_in_place(self, kernel: Kernel) -> bool:
         """Tiles overlap at a ragged end, which would update some elements twice."""
-        return kernel.outer[-1].size % lanes_for(kernel, self._processor) == 0
+        whole_vectors = kernel.outer[-1].size % lanes_for(kernel, self._processor) == 0
+        return whole_vectors or not kernel.in_place
 
     def refine(self, task: Task) -> Sequence[Task]:
         if not isinstance(task, Launch):

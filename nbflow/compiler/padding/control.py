@@ -1,4 +1,4 @@
-"""Loops and branches in a padded graph. Their bodies get the true sizes as one more capture."""
+"""Padding the bodies of loops and branches, which take the true sizes as one more input."""
 
 from __future__ import annotations
 

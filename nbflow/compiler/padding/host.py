@@ -1,4 +1,4 @@
-"""Ops that run in Python, in a padded graph. They get the true elements alone, and never know."""
+"""Padding around ops that run in NumPy: their operands are cut back to the true sizes first."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What to write in place of PyTorch's and TensorFlow's names. A key lists names, with spaces."""
+"""Tables of advice for PyTorch's and TensorFlow's names. A key is names separated by spaces."""
 
 _FETCH = "A tensor has no numbers until it is run: fetch them with nf.run(x, feeds)."
 _NO_MODE = "Leave it out: gradients are computed only where nf.grad or an optimiser asks for them."

@@ -1,4 +1,4 @@
-"""Op records that build tensors when called."""
+"""`TensorOp`: an `Op` that is called on tensors to build a node."""
 
 from __future__ import annotations
 

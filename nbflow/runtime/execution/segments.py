@@ -1,4 +1,4 @@
-"""Cutting tasks into the segments that back ends run, and driving in Python what they cannot."""
+"""Grouping a plan's tasks into segments, each one native call. Other tasks run from Python."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A training step as a list of runs: one for each repeat of each phase."""
+"""Chaining the phases of a training step. A *run* is one update by one phase's optimiser."""
 
 from __future__ import annotations
 

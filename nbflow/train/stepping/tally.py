@@ -1,4 +1,4 @@
-"""An epoch's value of the losses and metrics that are not means over rows."""
+"""Adding up, during a fit, the parts from which `totals.py` gives a metric such as F1."""
 
 from __future__ import annotations
 

@@ -35,8 +35,8 @@ _BUSY_THREADS = 512
 _MOST_ITERATIONS = 32
 _LONG = 1024
 
-_LONGEST_SUM, _MOST_PARTS = 1024, 1 << 16
-"""A lane that added up more elements than this would round badly."""
+_LONGEST_SUM, _MOST_PARTS = 256, 1 << 16
+"""In a sum of millions, a lane that added up more elements than this would round badly."""
 
 _UNROLLED_INSTRUCTIONS = 96
 
@@ -114,7 +114,8 @@ def reduction_parts(kernel: Kernel, multiprocessors: int) -> int:
         return 1
     filling = min(iterations // (4 if loops.vector else 8), 4 * multiprocessors // blocks)
     even = min(iterations // _MOST_ITERATIONS, ceil_div(16 * multiprocessors, blocks))
-    return max(filling, even if loops.vector else 1, min(iterations // _LONGEST_SUM, _MOST_PARTS))
+    exact = min(iterations // _LONGEST_SUM, _MOST_PARTS) if kernel.width > 1 << 20 else 1
+    return max(filling, even if loops.vector else 1, exact)
 
 
 def print_rows(kernel: Kernel, multiprocessors: int, abortable: bool) -> Routine:
