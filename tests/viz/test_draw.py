@@ -220,3 +220,11 @@ def test_opening_a_block_shows_the_numbers_of_the_moment_of_drawing():
     nf.default_session().assign(w, 5)
     assert "multiply(·, 7) = 21" in repr(picture.open("block"))
     assert len(calls) == before
+
+
+def test_an_op_with_a_users_gradient_is_one_box():
+    times = nf.custom_gradient(lambda a, b: (a * b, lambda g: (g * b, g * a)))
+    loss = nf.square(times(nf.variable(2.0, name="a"), nf.variable(-3.0)))
+    picture = nf.draw(loss, grads=True)
+    assert len(picture.diagram.boxes) == 4 and "a = 2, grad 36" in repr(picture)
+    assert repr(nf.backprop(loss)).count("= 36") == 2

@@ -163,4 +163,4 @@ def _restore(namespace: dict[str, Any], before: Mapping[str, Any]) -> None:
 def _has_trained(cell: Cell) -> bool:
     counts = [optimizer.count for optimizer in cell.optimizers.values()]
     session = default_session()
-    return any(count in session.state.buffers for count in counts)
+    return any(count in session.state for count in counts)

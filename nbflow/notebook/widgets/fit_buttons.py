@@ -22,7 +22,7 @@ class Buttons:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = weakref.proxy(trainer)  # widgets are never collected
-        self._paused = False
+        self._paused, self._rate = False, math.nan
         self.pause = ipywidgets.Button(description="Pause", icon="pause")
         self.stop = ipywidgets.Button(description="Stop", icon="stop")
         middle = round(math.log10(trainer.learning_rate or 1e-3))
@@ -57,6 +57,8 @@ class Buttons:
 
     def show_rate(self, rate: float) -> None:
         """Show the rate that is in force, and widen the slider's range if need be."""
+        if math.isclose(rate, self._rate, rel_tol=1e-3):  # or a slider that is held would jump back
+            return
         slider, self._rate = self.slider, float(f"{rate:.4g}")
         power = math.log10(self._rate) if rate else slider.min
         self._power = power
@@ -68,17 +70,16 @@ class Buttons:
     def _slid(self, change: Any) -> None:
         # The page answers a rate between two stops with the nearer one, which nobody asked for.
         if abs(math.log10(change.new) - self._power) > 0.51 * _STEP:
-            self._set(change.new)
+            self._trainer.set_learning_rate(change.new)
+            self._power, self._rate = math.log10(change.new), float(f"{change.new:.4g}")
+            self.box.value = self._rate
 
     def _typed(self, change: Any) -> None:
         if not 0 <= change.new < math.inf:
             self.box.value = self._rate
         elif change.new != self._rate:
-            self._set(change.new)
-
-    def _set(self, rate: float) -> None:
-        self._trainer.set_learning_rate(rate)
-        self.show_rate(rate)
+            self._trainer.set_learning_rate(change.new)
+            self.show_rate(change.new)
 
     def _pause_or_resume(self, button: object) -> None:
         if self._paused:

@@ -233,7 +233,7 @@ class DevicePanel(widgets.VBox):
         slider = widgets.SelectionSlider(
             options=[*stops, 0], value=value, readout=False, layout=layout
         )
-        shown = widgets.Label(layout={"width": "68px"})
+        shown = widgets.Label(layout={"width": "64px", "margin": "2px 0 2px 10px"})
         widgets.dlink((slider, "value"), (shown, "value"), text)
         self._bound(slider, label, row, field, lambda chosen: chosen or None)
         return widgets.HBox([slider, shown])

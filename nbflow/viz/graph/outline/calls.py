@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from nbflow.ir.graph import Kind, Node, Value
-from nbflow.ir.traversal import functions
 from nbflow.viz.graph.outline.outline import Item, Link
 
 _MOST_SPELLED_OUT = 4
@@ -27,6 +26,11 @@ class Call:
     """Those that its item has so far."""
 
 
+def has_bodies(node: Node) -> bool:
+    """Whether it is a loop or a branch. Other ops that hold graphs are drawn as one box."""
+    return node.op.kind in (Kind.SCAN, Kind.COND, Kind.WHILE)
+
+
 def find_calls(
     nodes: Sequence[Node], results: Sequence[Value], unseen: Callable[[Node], bool]
 ) -> dict[Node, Call]:
@@ -36,7 +40,7 @@ def find_calls(
     for run, (_, alike) in enumerate(itertools.groupby(by_age, lambda node: node.origin)):
         for node in alike:
             origin = node.origin
-            if origin.call and node.op.kind is not Kind.INPUT and not functions(node):
+            if origin.call and node.op.kind is not Kind.INPUT and not has_bodies(node):
                 # A second derivative has the same stamps as the first, and is built later.
                 groups[origin.stamp, run if origin.role == "gradient" else None].append(node)
     key_of = {node: key for key, members in groups.items() for node in members}

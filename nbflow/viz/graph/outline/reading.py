@@ -14,7 +14,7 @@ from nbflow.ir.traversal import functions, ordered
 from nbflow.ops.core.sources import literal_op, placeholder_op, uniform_value
 from nbflow.ops.core.tensor import Variable
 from nbflow.ops.shapes.views import broadcast_op
-from nbflow.viz.graph.outline.calls import Call, find_calls
+from nbflow.viz.graph.outline.calls import Call, find_calls, has_bodies
 from nbflow.viz.graph.outline.names import Names
 from nbflow.viz.graph.outline.outline import Block, Item, Link, Role
 from nbflow.viz.graph.wording import number
@@ -69,7 +69,7 @@ class _Reader:
                 continue  # a source gets its item when something shows a link to it
             elif self._is_implicit(node):
                 self.links[y] = self.link(node.inputs[0])
-            elif functions(node):
+            elif has_bodies(node):
                 self._read_control_flow(node, used)
             else:
                 self._read_op(node)
@@ -89,7 +89,7 @@ class _Reader:
         """Whether it computes nothing. `zeros` and the like are broadcasts of a plain number."""
         if node.op is broadcast_op:
             return self._plain_number(node.inputs[0]) is not None
-        return not node.inputs and not functions(node)
+        return not node.inputs and not has_bodies(node)
 
     def _plain_number(self, value: Value) -> str | None:
         """How to write an operand that is one nameless number."""
@@ -176,7 +176,7 @@ class _Reader:
         return self.block.enter(node.origin.role, scope)
 
     def _add(self, role: Role, node: Node, block: Block, values: tuple[Value, ...]) -> Item:
-        called = role == "op" and node.origin.role != "gradient" and not functions(node)
+        called = role == "op" and node.origin.role != "gradient" and not has_bodies(node)
         what = node.origin.call if called and node.origin.call else node.op.name
         item = Item(role, what, node.origin, node.serial, block, values, nodes=[node])
         item.name = ", ".join(filter(None, map(self.names.of, values)))
