@@ -18,8 +18,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"nbflow {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check this installation, and say how to fix each problem")
-    lessons = commands.add_parser("lessons", help="copy the lessons, and keep files that exist")
+    lessons = commands.add_parser(
+        "lessons", help="copy the lessons and assignments, and keep files that exist"
+    )
     lessons.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
+    lessons.add_argument("--student", action="store_true", help="leave the solutions out")
     top = commands.add_parser("top", help="show who holds what on this machine's cards")
     top.add_argument("--json", action="store_true", help="for programs, in bytes")
     given = parser.parse_args(arguments)
@@ -28,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.command == "doctor":
         return 0 if examine() else 1
     try:
-        copy_lessons(given.folder.expanduser())
+        copy_lessons(given.folder.expanduser(), student=given.student)
     except OSError as error:
         parser.exit(1, f"nbflow: cannot copy the lessons to {given.folder}: {error.strerror}.\n")
     return 0

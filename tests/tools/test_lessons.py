@@ -1,6 +1,7 @@
 """The lessons as files, and the command that copies them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nbflow.tools.command import main
-from nbflow.tools.lessons import lessons
+from nbflow.tools.lessons import assignments, lessons
 
 
 @pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
@@ -26,7 +27,10 @@ def test_copying_again_restores_what_is_missing_and_keeps_edits(tmp_path, capsys
     folder = tmp_path / "my course" / "week 1"
     first = folder / lessons()[0].name
     assert main(["lessons", str(folder)]) == 0
-    assert sorted(path.name for path in folder.iterdir()) == [path.name for path in lessons()]
+    names = [path.name for path in lessons()]
+    assert sorted(path.name for path in folder.iterdir()) == [*names, "assignments"]
+    copies = sorted(folder.glob("assignments/*/*"))
+    assert [p.read_bytes() for p in copies] == [p.read_bytes() for p in assignments()] != []
     first.write_text("my answers")
     assert main(["lessons", str(folder)]) == 0
     assert first.read_text() == "my answers"
@@ -34,6 +38,33 @@ def test_copying_again_restores_what_is_missing_and_keeps_edits(tmp_path, capsys
     first.unlink()
     main(["lessons", str(folder)])
     assert first.read_bytes() == lessons()[0].read_bytes()
+
+
+def texts(path):
+    return ["".join(cell["source"]) for cell in json.loads(path.read_text("utf-8"))["cells"]]
+
+
+def test_a_student_gets_the_exercises_without_their_solutions(tmp_path):
+    assert main(["lessons", str(tmp_path), "--student"]) == 0
+    for lesson in lessons():
+        whole, given = texts(lesson), texts(tmp_path / lesson.name)
+        assert not re.search(r"(#|\*\*) ?Solution", "".join(given)), "tag its cells `solution`"
+        assert "".join(given).count("Exercise") == "".join(whole).count("Exercise")
+        assert set(given) <= set(whole)
+    for assignment in assignments():
+        given = "\n".join(texts(tmp_path.joinpath(*assignment.parts[-3:])))
+        whole = "\n".join(texts(assignment))
+        secrets = re.findall(r"### BEGIN [A-Z ]+\n(.*?)\n *### END", whole, re.DOTALL)
+        assert len(secrets) > 8
+        assert [secret for secret in secrets if secret in given] == []
+        assert given.count("raise NotImplementedError()") == whole.count("BEGIN SOLUTION")
+        assert "YOUR ANSWER HERE" in given and "HIDDEN" not in given
+
+
+def test_solutions_left_in_a_folder_for_students_are_pointed_out(tmp_path, capsys):
+    main(["lessons", str(tmp_path)])
+    main(["lessons", str(tmp_path), "--student"])
+    assert f"{assignments()[0].name} (it HAS THE SOLUTIONS" in capsys.readouterr().out
 
 
 def test_a_file_in_place_of_the_folder_is_explained(tmp_path, capsys):
