@@ -10,14 +10,36 @@ from nbflow.ir.messages import shape_error
 from nbflow.nn.dense import Dense
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes
 from nbflow.nn.layer import Layer
+from nbflow.ops.core.modes import if_training
 from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.neural.attention import attention_weights
 from nbflow.ops.neural.masks import attention_mask
+from nbflow.ops.random import checked_keep_prob
+
+
+def _drops(keep_prob: Any) -> bool:
+    return isinstance(keep_prob, Tensor) or bool(keep_prob != 1)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, keep_prob: Any
+) -> Tensor:
+    """`nf.attention`, with dropout on its weights in training steps. Only those store them."""
+    if not _drops(keep_prob):
+        return ops.attention(q, k, v, mask, causal)
+    # The operands are chosen by the mode too, so that a step has no backward pass for the other.
+    q0, k0, v0 = (if_training(ops.zeros_like(x), x) for x in (q, k, v))
+    usual = ops.attention(q0, k0, v0, mask, causal)
+    q, k, v = (if_training(x, ops.zeros_like(x)) for x in (q, k, v))
+    weights = attention_weights(q, k, [] if mask is None else [mask], causal)
+    return if_training(ops.dropout(weights, keep_prob=keep_prob) @ v, usual)
 
 
 class MultiHeadAttention(Layer):
     """Self- or cross-attention on (batch, time, features). The heads share out the features.
+
+    `keep_prob` below 1 is dropout on the attention weights.
 
     >>> x = nf.placeholder(("batch", "time", 8))
     >>> y, weights = nn.MultiHeadAttention(8, heads=2)(x, return_weights=True)
@@ -34,11 +56,17 @@ class MultiHeadAttention(Layer):
         "use_causal_mask": "Write causal=True.",
         "need_weights": "Write return_weights=True. Without it, the result is one tensor.",
         "batch_first": "Leave it out: the input is always (batch, time, features).",
-        "dropout": "Put nn.Dropout after the layer.",
+        "dropout": "Write keep_prob=, the share of the attention weights that is kept.",
     }
 
     def __init__(
-        self, features: int, heads: int, *, causal: bool = False, init: Initialiser = glorot_uniform
+        self,
+        features: int,
+        heads: int,
+        *,
+        causal: bool = False,
+        keep_prob: Any = 1.0,
+        init: Initialiser = glorot_uniform,
     ) -> None:
         require_sizes(self, features=features, heads=heads)
         if features % heads:
@@ -48,6 +76,7 @@ class MultiHeadAttention(Layer):
         self.value = Dense(features, features, init=init)
         self.output = Dense(features, features, init=init)
         self.heads, self.causal = heads, causal
+        self.keep_prob = checked_keep_prob(keep_prob)
 
     def __call__(
         self,
@@ -71,7 +100,9 @@ class MultiHeadAttention(Layer):
         causal = self.causal if causal is None else causal
         masks = [] if allowed is None else [allowed]
         weights = attention_weights(q, k, masks, causal) if return_weights else None
-        heads = ops.attention(q, k, v, allowed, causal) if weights is None else weights @ v
+        if weights is not None and _drops(self.keep_prob):
+            weights = ops.dropout(weights, keep_prob=self.keep_prob)
+        heads = attend(q, k, v, allowed, causal, self.keep_prob) if weights is None else weights @ v
         joined = ops.swapaxes(heads, -2, -3)
         y = self.output(ops.reshape(joined, (*joined.shape[:-2], self.output.weight.shape[0])))
         return y if weights is None else (y, weights)
