@@ -17,7 +17,7 @@ test-colab: TESTS ?= -n 2 tests/notebook tests/test_beside_numba.py --nbflow $(Q
 test-lowest: TESTS ?= -n 2 $(EVERYWHERE) tests/formats/onnx/test_import.py tests/datasets \
 	tests/formats/onnx/test_export.py tests/released tests/runtime/test_wire_formats.py \
 	tests/train/test_data.py tests/train/test_logs.py tests/viz/test_plots.py
-test-windows test-arm: TESTS ?= $(EVERYWHERE) \
+test-windows test-arm: TESTS ?= -p tests.emulated $(EVERYWHERE) \
 	tests/train/test_resume.py::test_an_interrupt_is_raised_again_and_resume_finishes \
 	tests/train/test_resume.py::test_an_interrupt_ends_a_callback_that_hangs
 

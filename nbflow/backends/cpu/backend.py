@@ -85,8 +85,7 @@ def _form(task: Scatter) -> tuple[DType, int, int, int, bool]:
 def _printed(task: Launch | Scatter, processor: Processor) -> tuple[FunctionText, int, float]:
     """The function of a task, its number of tiles, and its estimated cost."""
     if isinstance(task, Scatter):
-        slots = task.rows.size * _ROW_SLOTS + task.updates.size
-        return print_scatter(*_form(task)), 1, slots
+        return print_scatter(*_form(task)), 1, task.rows.size * _ROW_SLOTS + task.updates.size
     kernel = task.kernel
     tiling = choose_tiling(kernel, processor)
     calls = sum(
