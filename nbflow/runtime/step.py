@@ -8,6 +8,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from nbflow.compiler.plan import Plan
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims, origin
@@ -22,6 +24,7 @@ from nbflow.runtime.context import Context
 from nbflow.runtime.execution.executor import Job
 from nbflow.runtime.execution.program import Program, Run, Tracer
 from nbflow.runtime.feeds.conversion import as_feed, bind_sizes, not_a_dict
+from nbflow.runtime.feeds.names import warn_if_misaligned, warn_if_reordered
 from nbflow.runtime.feeds.padding import Padding
 from nbflow.runtime.feeds.resident import IN_PLACE_BYTES, Resident
 from nbflow.runtime.loading import load, load_route
@@ -183,6 +186,7 @@ class Step:
             raise not_a_dict(feeds, [*self.fetches, *self.updates.values()])
         data: list[Any] = []
         in_place: dict[Value, Value] = {}
+        named = False
         for tensor, given in feeds.items():
             if not isinstance(tensor, Tensor):
                 raise FeedError(
@@ -190,12 +194,17 @@ class Step:
                     "with the placeholder itself as the key."
                 )
             if type(given) is not Resident:
+                if type(given) is not np.ndarray and hasattr(given, "iloc"):
+                    named = True
+                    warn_if_reordered(tensor, given)
                 data.append(as_feed(tensor, given))
                 continue
             resident = converted(self.context, given, tensor)
             data.append(resident)
             if resident.nbytes > IN_PLACE_BYTES:
                 in_place[tensor] = resident.variable
+        if named:
+            warn_if_misaligned(feeds)
         fed = tuple(feeds)
         key = (fed, *in_place.items()) if in_place else fed
         subgraph = self._subgraphs.get(key)

@@ -12,6 +12,7 @@ from nbflow.ir.errors import FeedError
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.types import Array
+from nbflow.runtime.feeds.names import note_columns
 
 FILL_OR_DROP = "Fill the missing values in, or drop their rows."
 
@@ -105,6 +106,8 @@ def _from_pandas(table: Any, tensor: Value | None) -> Array:
     """Column by column, since a frame of mixed types would otherwise become Python objects."""
     if table.ndim == 1:
         return _from_column(table, tensor)
+    if tensor is not None:
+        note_columns(tensor, table)
     columns = [_from_column(column, tensor) for _, column in table.items()]
     if not columns:
         return np.empty(table.shape)
