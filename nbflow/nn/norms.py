@@ -18,6 +18,13 @@ from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.neural.normalisation import standardize
 
 
+def _checked_eps(layer: Layer, eps: float) -> float:
+    if isinstance(eps, int | float | np.number) and not eps >= 0:
+        name = type(layer).__name__
+        raise misfit(f"The eps of {name} is added to a variance, and cannot be {eps}")
+    return eps
+
+
 class LayerNorm(Layer):
     """Normalises each example of (..., features) over its features, which may be a shape.
 
@@ -28,7 +35,8 @@ class LayerNorm(Layer):
     def __init__(self, features: Any, eps: float = 1e-5) -> None:
         for size in features if isinstance(features, tuple | list) else [features]:
             require_sizes(self, features=size)
-        self.scale, self.bias, self.eps = unit_scale(features), zero_bias(features), eps
+        self.scale, self.bias = unit_scale(features), zero_bias(features)
+        self.eps = _checked_eps(self, eps)
 
     def __call__(self, x: Any) -> Tensor:
         return ops.layer_norm(x, self.scale, self.bias, self.eps)
@@ -46,7 +54,7 @@ class RMSNorm(Layer):
     def __init__(self, features: int, eps: float | None = None) -> None:
         require_sizes(self, features=features)
         self.scale = unit_scale(features)
-        self.eps = float(np.finfo(self.scale.dtype).eps) if eps is None else eps
+        self.eps = float(np.finfo(self.scale.dtype).eps) if eps is None else _checked_eps(self, eps)
 
     def __call__(self, x: Any) -> Tensor:
         x = promote("RMSNorm", [x, self.scale])[0]
@@ -85,7 +93,7 @@ class GroupNorm(Layer):
         if features % groups:
             raise misfit(f"GroupNorm cannot share {features} features among {groups} groups")
         self.scale, self.bias = unit_scale(features), zero_bias(features)
-        self.groups, self.eps = groups, eps
+        self.groups, self.eps = groups, _checked_eps(self, eps)
 
     def __call__(self, x: Any) -> Tensor:
         x = _channels_first(self, x, self.scale)
@@ -118,7 +126,7 @@ class BatchNorm(Layer):
         self.scale, self.bias = unit_scale(features), zero_bias(features)
         self.running_mean = ops.variable(np.zeros(features), name="running_mean", trainable=False)
         self.running_var = ops.variable(np.ones(features), name="running_var", trainable=False)
-        self.eps, self.momentum = eps, float(momentum)
+        self.eps, self.momentum = _checked_eps(self, eps), float(momentum)
 
     def __call__(self, x: Any) -> Tensor:
         x = _channels_first(self, x, self.scale)

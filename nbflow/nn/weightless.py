@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from nbflow import ops
+from nbflow.ir.messages import warn
 from nbflow.nn.layer import Layer, RandomLayer
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.random import checked_keep_prob
@@ -54,6 +55,14 @@ class Dropout(RandomLayer):
 
     def __init__(self, *, keep_prob: Any, inverted: bool = True, seed: int | None = None) -> None:
         self.keep_prob, self.inverted, self.seed = checked_keep_prob(keep_prob), inverted, seed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._advice and type(self) is Dropout:  # a subclass may have its own
+            warn(
+                f"Setting {name} on a Dropout changes nothing. Set keep_prob = 1 - {name}, before "
+                "the layer is called."
+            )
+        super().__setattr__(name, value)
 
     def __call__(self, x: Any) -> Tensor:
         seed = self._next_seed()

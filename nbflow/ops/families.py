@@ -13,6 +13,7 @@ from nbflow.ir.messages import counted
 from nbflow.ir.types import DType, Type
 from nbflow.ops.core.promotion import Domain, broadcast_together, common_shape, promote
 from nbflow.ops.core.record import TensorOp, like_first
+from nbflow.ops.core.sources import as_tensor
 from nbflow.ops.core.tensor import Tensor
 
 
@@ -92,6 +93,23 @@ def elementwise(
         simplify=simplify,
         takes=takes,
         doc=doc,
+    )
+
+
+class _Rounding(Elementwise):
+    # Integers are whole already, and the default float would lose their digits.
+    __doc__ = vars(Elementwise)["__doc__"]
+
+    def __call__(self, *inputs: Any, **attrs: Any) -> Tensor:
+        if len(inputs) == 1 and not attrs and (x := as_tensor(inputs[0])).dtype.kind in "iu":
+            return x
+        return super().__call__(*inputs, **attrs)
+
+
+def rounding(name: str, doc: str, reference: Rule, scalar: Rule) -> Elementwise:
+    """An op that takes floats to whole floats, and leaves integers as they are."""
+    return _Rounding(
+        name, Kind.ELEMENTWISE, like_first, reference, None, scalar, takes="float", doc=doc
     )
 
 

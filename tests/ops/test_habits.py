@@ -43,6 +43,11 @@ REFUSED = [
     (lambda: setattr(nf.variable(1.0), "requires_grad", False), "freeze"),
     (lambda: nf.datasets.train_test_split([1], [1], test_size=0.5), "scikit-learn's order"),
     (lambda: nf.Trainer(nn.Dense(2, 2), nf.optim.SGD(0.1)), "Call the model"),
+    (lambda: nf.relu(p(), False), "inplace"),
+    (lambda: nf.leaky_relu(p(), 0.2, False), "False would make it 0"),
+    (lambda: nn.LayerNorm(4, -1), "eps of LayerNorm"),
+    (lambda: nn.BatchNorm(4, -1), "eps of BatchNorm"),
+    (lambda: np.array_equal(p(), [1.0]), r"nf.all\(a == b\)"),
     (lambda: nf.Variable([1.0]), "nf.variable"),
     (lambda: nf.placeholder("float32", (None, 3)), "shape first"),
     (lambda: nf.placeholder(np.ones((5, 3))), "example="),
@@ -79,10 +84,21 @@ def test_what_would_mean_something_else_is_a_warning():
         w.transpose(0, 1)
     with pytest.warns(UserWarning, match="momentum=0.01"):
         nn.BatchNorm(2, momentum=0.99)
+    with pytest.warns(UserWarning, match="keep_prob = 1 - p"):
+        nn.Dropout(keep_prob=0.5).p = 0
     total = w
     total += 2 * w
     with pytest.warns(UserWarning, match="leaves the variable"):
         w -= 0.1 * nf.grad(nf.sum(total), w)
+
+
+def test_labels_and_lengths_out_of_range_are_explained_in_their_own_terms():
+    n = nf.placeholder(("batch",), "int64")
+    with nf.Session("reference") as session:
+        with pytest.raises(IndexError, match="pass ignore_index=-100"):
+            session.run(nf.softmax_cross_entropy([[0.0, 1.0]], n), {n: [-100]})
+        with pytest.raises(IndexError, match=r"length 4 in .*, which is out of range for 3 steps"):
+            session.run(nn.GRU(2, 2)(np.ones((1, 3, 2)), lengths=n), {n: [4]})
 
 
 def test_refused_names_are_absent_for_introspection():

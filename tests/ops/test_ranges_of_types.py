@@ -63,6 +63,24 @@ def test_the_slope_of_an_angle_far_from_1(session):
     np.testing.assert_allclose(slope, [5e29, 5e-31, 0], rtol=1e-5)
 
 
+def test_the_slopes_of_arcsin_and_arccos_at_the_ends(session):
+    x = nf.constant([-1.0, 0.6, 1.0])
+    rising, falling = session.run([nf.grad(nf.sum(f(x)), x) for f in (nf.arcsin, nf.arccos)])
+    np.testing.assert_allclose([rising, -falling], [[np.inf, 1.25, np.inf]] * 2, rtol=1e-6)
+
+
+def test_the_slope_of_silu_far_from_0(session):
+    x = nf.constant([-3e38, -1e8, 1e8, 3e38])
+    assert session.run(nf.grad(nf.sum(nf.silu(x)), x)).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_rounding_keeps_every_digit_of_an_integer(dtype):
+    values = extremes(dtype)
+    for got in nf.run([nf.floor(values), nf.ceil(values), nf.round(nf.constant(values))]):
+        np.testing.assert_array_equal(got, values, strict=True)
+
+
 def saturated(value, dtype):
     ends = np.iinfo(dtype)
     return 0 if np.isnan(value) else int(min(max(float(value), ends.min), ends.max))

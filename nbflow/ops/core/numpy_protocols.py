@@ -63,6 +63,11 @@ def call_function(
         op = _op_named(ops, name)
     elif function.__module__ == "numpy.linalg":
         op = _op_named(getattr(ops, "linalg", None), name)
+    if function in (np.array_equal, np.array_equiv):  # they take any error for "not equal"
+        raise misfit(
+            f"np.{name} needs numbers, and a tensor has none until it is run",
+            "Fetch them with nf.run, or write nf.all(a == b).",
+        )
     if op is None:
         return np.empty(0).__array_function__(function, (np.ndarray,), args, options)
     parameters = _parameters(function)

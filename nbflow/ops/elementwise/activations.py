@@ -25,13 +25,22 @@ relu_op = elementwise(
 )
 
 
+def _slope(op: str, beta: float) -> float:
+    if beta is False:
+        raise misfit(
+            f"The last argument of {op} is its slope, so False would make it 0",
+            "Leave out PyTorch's inplace: the compiler reuses memory by itself.",
+        )
+    return float(beta)
+
+
 def relu(x: Any, beta: float = 1.0) -> Tensor:
     """`beta * x` where x > 0, else 0.
 
     >>> nf.run(nf.relu([-1, 2])).tolist()
     [0.0, 2.0]
     """
-    return relu_op(x, beta=float(beta))
+    return relu_op(x, beta=_slope("relu", beta))
 
 
 leaky_relu_op = elementwise(
@@ -48,7 +57,7 @@ def leaky_relu(x: Any, alpha: float = 0.01, beta: float = 1.0) -> Tensor:
     >>> nf.run(nf.leaky_relu([-1, 2], 0.5)).tolist()
     [-0.5, 2.0]
     """
-    return leaky_relu_op(x, alpha=float(alpha), beta=float(beta))
+    return leaky_relu_op(x, alpha=float(alpha), beta=_slope("leaky_relu", beta))
 
 
 elu_op = elementwise(
@@ -106,7 +115,7 @@ silu = elementwise(
     "x * sigmoid(x).",
     reference=lambda x: x * np.exp(-np.logaddexp(0, -x)),
     scalar=lambda x: x / (1 + scalar.exp(-x)),
-    vjp=lambda g, y, x: g * (y + sigmoid(x) * (1 - y)),
+    vjp=lambda g, y, x: g * ((share := sigmoid(x)) + y * (1 - share)),
 )
 
 _STEEPNESS, _CUBIC = math.sqrt(2 / math.pi), 0.044715

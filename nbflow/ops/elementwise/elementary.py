@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from nbflow.ir import scalar
+from nbflow.ir.graph import Rule
 from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.elementwise.arithmetic import add, maximum, negative, sign, stop_gradient, subtract
+from nbflow.ops.elementwise.arithmetic import maximum, negative, sign, stop_gradient
 from nbflow.ops.elementwise.logic import equal, isfinite, isinf, where
-from nbflow.ops.families import Elementwise, elementwise
+from nbflow.ops.families import Elementwise, elementwise, rounding
 
 sqrt = elementwise(
     "sqrt",
@@ -139,13 +140,13 @@ erf = elementwise(
     vjp=lambda g, y, x: g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),
 )
 
-floor = elementwise("floor", "Rounds down.", reference=np.floor, scalar=lambda x: scalar.floor(x))
-ceil = elementwise("ceil", "Rounds up.", reference=np.ceil, scalar=lambda x: -scalar.floor(-x))
-round = elementwise(
+floor = rounding("floor", "Rounds down.", np.floor, lambda x: scalar.floor(x))
+ceil = rounding("ceil", "Rounds up.", np.ceil, lambda x: -scalar.floor(-x))
+round = rounding(
     "round",
     "The nearest whole number; a half goes to the even one.",
-    reference=np.rint,
-    scalar=lambda x: scalar.rint(x),
+    np.rint,
+    lambda x: scalar.rint(x),
 )
 
 
@@ -191,26 +192,28 @@ def arctan(x: Any) -> Tensor:
     return arctan2(x, 1)
 
 
-def arcsin(x: Any) -> Tensor:
-    """The inverse sine.
-
-    >>> round(float(nf.run(nf.arcsin(1))), 3)
-    1.571
-    """
-    return arctan2(x, _other_leg(x))
+def _other_leg(x: Any, root: Rule = sqrt) -> Any:
+    """sqrt(1 - x * x), without losing digits near 1."""
+    return root((1 - x) * (1 + x))
 
 
-def arccos(x: Any) -> Tensor:
-    """The inverse cosine.
+arcsin = elementwise(
+    "arcsin",
+    "The inverse sine.",
+    reference=np.arcsin,
+    scalar=lambda x: scalar.atan2(x, _other_leg(x, scalar.sqrt)),
+    vjp=lambda g, y, x: g / _other_leg(x),
+)
+arcsin.expand = lambda x: arctan2(x, _other_leg(x))  # for ONNX
 
-    >>> round(float(nf.run(nf.arccos(-1))), 3)
-    3.142
-    """
-    return arctan2(_other_leg(x), x)
-
-
-def _other_leg(x: Any) -> Tensor:
-    return sqrt(subtract(1, x) * add(1, x))
+arccos = elementwise(
+    "arccos",
+    "The inverse cosine.",
+    reference=np.arccos,
+    scalar=lambda x: scalar.atan2(_other_leg(x, scalar.sqrt), x),
+    vjp=lambda g, y, x: -g / _other_leg(x),
+)
+arccos.expand = lambda x: arctan2(_other_leg(x), x)
 
 
 def arctanh(x: Any) -> Tensor:

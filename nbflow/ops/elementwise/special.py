@@ -119,7 +119,7 @@ def _polygamma(given: Scalar, order: int) -> Scalar:
     for _ in range(order):
         cotangent = cotangent.deriv() * np.polynomial.Polynomial([-1, 0, -1])
     angle = math.pi * (x - scalar.rint(x))
-    slope = _polynomial(scalar.cos(angle) / scalar.sin(angle), list(map(float, cotangent.coef)))
+    slope = _polynomial(scalar.cos(angle) / scalar.sin(angle), np.asarray(cotangent.coef).tolist())
     reflected = -sign * direct - math.pi ** (order + 1) * slope
     at_pole = sign * math.inf if order else math.nan
     y = scalar.select(x < 0, scalar.select(scalar.equal(angle, 0), at_pole, reflected), direct)
