@@ -79,14 +79,14 @@ class Subgraph:
         sizes = bind_sizes(self.fed, shapes)
         symbols = history.padding(sizes)
         route = Route(history.version, sizes, shapes)
-        varying = {name: size for name, size in sizes.items() if name in symbols}
-        if varying and all(varying.values()) and setup.backend != "reference":
+        varying = {name: size for name, size in sizes.items() if name in symbols and size}
+        if varying and setup.backend != "reference":
             fixed = {name: size for name, size in sizes.items() if name not in varying}
             with collector_paused():
                 build = partial(PaddedStep, self.graph, self._implied, fixed, setup.default[:3])
                 step = recall(self._padded, tuple(fixed.items()), build, _MOST_PADDED)
             if step.allows(varying):  # if not, the exact plan has the error
-                settled = {name: bound for name, bound in symbols.items() if bound}
+                settled = {name: bound for name, bound in symbols.items() if bound and sizes[name]}
                 bounds, obstacle = step.bounds(varying, settled)
                 route = route._replace(obstacle=obstacle)
                 if not obstacle or bounds != varying:

@@ -101,6 +101,12 @@ def test_labels_and_lengths_out_of_range_are_explained_in_their_own_terms():
             session.run(nn.GRU(2, 2)(np.ones((1, 3, 2)), lengths=n), {n: [4]})
 
 
+def test_a_feed_that_is_too_short_for_a_slice_is_told_the_axis():
+    x = nf.placeholder((2, "time"))
+    with pytest.raises(nf.ShapeError, match="length 5 from position 0 must fit axis 1"):
+        nf.run(nf.top_k(x, 5), {x: np.ones((2, 3))})
+
+
 def test_refused_names_are_absent_for_introspection():
     assert not hasattr(p(), "backward")
     assert not hasattr(nn, "Linear")

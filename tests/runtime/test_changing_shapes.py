@@ -106,6 +106,15 @@ def test_ten_thousand_shapes_take_few_plans_and_flat_memory(backend, compiled):
     assert len(compiled) <= 3 and len(charged) <= 2
 
 
+def test_an_empty_feed_leaves_the_other_dims_padded(session, compiled):
+    x, cache = nf.placeholder(("n",)), nf.placeholder(("m",))
+    step = session.compile(nf.mean(nf.concatenate([cache, x])))
+    for n in range(1, 20):
+        m = 0 if n % 2 else n
+        assert step({x: np.full(n, 3.0), cache: np.ones(m)}) == pytest.approx(2 if m else 3)
+    assert len(compiled) == 3
+
+
 def test_the_plans_of_a_step_share_their_temporaries(session, small_bounds):
     x = nf.placeholder(("n", 1))
     wide = nf.tanh(x @ nf.ones((1, 512))) @ nf.ones((512, 512))

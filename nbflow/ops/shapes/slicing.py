@@ -26,10 +26,12 @@ def _slices(starts: Ints, steps: Ints, shape: Ints) -> tuple[slice, ...]:
 
 def _require_inside(x: Value, block: Shape, whole: Shape, starts: Shape, steps: Ints) -> None:
     """Compiled code trusts these bounds, so they are checked whenever they are known."""
-    for size, limit, start, step in zip(block, whole, starts, steps, strict=True):
+    for axis, (size, limit, start, step) in enumerate(
+        zip(block, whole, starts, steps, strict=True)
+    ):
         room = [size, start, limit - 1 - start - (size - 1) * step] if size != 0 else []
         if any(isinstance(n, int) and n < 0 for n in room):
-            rule = f"A block {dims.show(block)} at {dims.show(starts)} must fit {dims.show(whole)}"
+            rule = f"A slice of length {size} from position {start} must fit axis {axis}"
             raise shape_error(rule, [x], "Check the indices against the size of each axis.")
 
 
