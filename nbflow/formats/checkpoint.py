@@ -88,18 +88,21 @@ class LoadReport(NamedTuple):
 def save(
     path: str | os.PathLike[str],
     target: Any,
-    session: Session | None = None,
+    session: Session | bool | None = None,
     *,
     trainable_only: bool = False,
 ) -> None:
     """Write a `Module`, a `Trainer` or `{name: variable}` to a safetensors file.
 
     The file appears whole or not at all, so a crash leaves the one before it. `trainable_only`
-    leaves out what training does not change, such as the frozen weights under LoRA's adapters.
+    leaves out what training does not change, such as the frozen weights under LoRA's adapters. It
+    may also be given third, in the place of the session.
 
     >>> nf.save("net.safetensors", nn.Dense(3, 2))
     >>> nf.load("net.safetensors", nn.Dense(3, 2))
     """
+    if isinstance(session, bool):
+        trainable_only, session = session, None
     file, session = _as_path(path, "save"), _session_of(target, session)
     if isinstance(target, Module):
         warn_of_borrowed(target, "saved")
@@ -123,16 +126,17 @@ def save(
 def load(
     path: str | os.PathLike[str],
     target: Any = None,
-    session: Session | None = None,
+    session: Session | bool | None = None,
+    rename: matching.Rename | None = None,
     *,
     strict: bool = True,
-    rename: matching.Rename | None = None,
 ) -> LoadReport | None:
     """Set the variables of `target` from a file: all of them, or after an error, none.
 
     A module or a dict can take its weights from a trainer's file, and a dict may take only some.
     With `strict=False`, what fits is loaded, and the result lists the rest. `rename` maps keys of
-    the file, or their starts, to keys here; or it is a function of a key.
+    the file, or their starts, to keys here; or it is a function of a key. `strict` may also be
+    given third, in the place of the session.
 
     >>> old, new = nn.Dense(3, 3), nn.Sequential(nn.Dense(3, 3), nn.Dense(3, 1, bias=False))
     >>> nf.save("old.safetensors", old)
@@ -140,6 +144,8 @@ def load(
     Loaded 2 variables.
     Missing from the file: layers.1.weight
     """
+    if isinstance(session, bool):
+        strict, session = session, None
     file, session = _as_path(path, "load"), _session_of(target, session)
     if target is None:
         remedy = "Build the model first, and then write nf.load(path, net)."
@@ -195,7 +201,7 @@ def _as_path(path: Any, action: str) -> Path:
 
 def _session_of(target: Any, session: Session | None) -> Session:
     if not isinstance(session, Session | None):
-        raise GraphError("The third argument is a session. Write trainable_only= and strict= out.")
+        raise GraphError(f"The third argument is a session, True or False, not {session!r}.")
     if not isinstance(target, Resumable):
         return default_session() if session is None else session
     if session is not None and session is not target.session:

@@ -208,3 +208,15 @@ def test_a_failed_save_names_the_users_file(tmp_path):
     with pytest.raises(NotADirectoryError, match="is a file"):
         require_writable(tmp_path / "file")
     assert sorted(file.name for file in tmp_path.rglob("*")) == ["file", "folder"]
+
+
+def test_the_options_may_be_given_by_position(tmp_path):
+    file, net = (
+        tmp_path / "part.safetensors",
+        nf.nn.Sequential(nf.nn.Dense(2, 2), nf.nn.Dense(2, 3)),
+    )
+    net[0].freeze()
+    nf.save(file, net, True)
+    report = nf.load(file, nf.nn.Dense(2, 3), False, {"layers.1": ""})
+    assert (sorted(report.loaded), report.unexpected) == (["bias", "weight"], [])
+    assert nf.load(file, net, nf.default_session()) is None
