@@ -138,6 +138,7 @@ def test_sums_and_products_are_finite_wherever_numpys_are(session, dtype):
     [
         (lambda: nf.linalg.inv(nf.ones((2, 3))), "square matrices"),
         (lambda: nf.linalg.qr(nf.ones(3)), "needs a matrix"),
+        (lambda: nf.linalg.qr(nf.eye(2), "complete"), "reduced decomposition only"),
         (lambda: nf.linalg.solve(nf.ones((4, 3, 3)), nf.ones((4, 3))), "a stack of vectors"),
         (lambda: nf.linalg.svd(nf.ones((2, 3)), full_matrices=True), "reduced"),
         (lambda: nf.top_k(nf.ones(3), 4), "k from 0 up to the size"),

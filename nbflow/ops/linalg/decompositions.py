@@ -116,13 +116,15 @@ class QRResult(NamedTuple):
     R: Tensor
 
 
-def qr(a: Any) -> QRResult:
+def qr(a: Any, mode: str = "reduced") -> QRResult:
     """`a` (..., m, n) as orthonormal columns (..., m, k) times a triangle, with k = min(m, n).
 
     >>> q, r = nf.linalg.qr([[3.0], [4.0]])
     >>> abs(nf.run(r)).tolist()
     [[5.0]]
     """
+    if mode != "reduced":
+        raise GraphError(f"qr gives the reduced decomposition only, not mode={mode!r}.")
     return QRResult(*qr_op.outputs(*promote("qr", [a], "float"))[:-1])
 
 
