@@ -17,8 +17,9 @@ from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
 from nbflow.runtime.feeds.conversion import adopt, as_feed, bind_sizes
 from nbflow.runtime.feeds.foreign import FILL_OR_DROP, on_host, refusal
+from nbflow.runtime.feeds.names import warn_if_misaligned
 from nbflow.runtime.feeds.resident import Resident
-from nbflow.train.data.names import ColumnNames, Fields, warn_if_misaligned
+from nbflow.train.data.names import ColumnNames, Fields
 
 Columns = dict[Tensor, Any]
 """For each fed tensor, a NumPy array, a CuPy array or a `Resident`."""

@@ -8,6 +8,7 @@ from typing import Any
 from nbflow.ir.errors import FeedError
 from nbflow.ir.messages import lines_of, name_of, warn
 from nbflow.ops.core.tensor import Tensor
+from nbflow.runtime.feeds.names import column_names
 
 
 class Fields:
@@ -53,12 +54,12 @@ class ColumnNames:
         self._known = {} if afresh else self._known
         self._open = not isinstance(data, Mapping)
         for x, given in data.items() if isinstance(data, Mapping) else ():
-            if names := _names_of(given):
+            if names := column_names(given):
                 self._known.setdefault(x, names)
 
     def aligned(self, x: Tensor, given: Any) -> Any:
         """`given`, with its columns in the order of the training data if it is a frame."""
-        if not (names := _names_of(given)):
+        if not (names := column_names(given)):
             return given
         known = self._known.setdefault(x, names) if self._open else self._known.get(x, names)
         if set(names) == set(known):
@@ -82,25 +83,3 @@ class ColumnNames:
     def from_notes(self, notes: Mapping[str, list[str]], inputs: Sequence[Tensor]) -> None:
         """The reverse of `to_notes`."""
         self._known = {x: notes[str(n)] for n, x in enumerate(inputs) if str(n) in notes}
-
-
-def warn_if_misaligned(data: Mapping[Any, Any]) -> None:
-    """Notice pandas objects that have the same index in different orders."""
-    indexed = [
-        (x, a.index) for x, a in data.items() if hasattr(a, "iloc") and isinstance(x, Tensor)
-    ]
-    for x, index in indexed[1:]:
-        first, other = indexed[0]
-        if not index.equals(other) and len(index) == len(other) and index.isin(other).all():
-            warn(
-                f"The data for {name_of(first)} and {name_of(x)} have the same index in different "
-                "orders, but rows are paired by position. Align them with .loc[other.index], or "
-                "pass .to_numpy() if the positions are right."
-            )
-
-
-def _names_of(frame: Any) -> list[str] | None:
-    """Only text counts as a name: pandas numbers the columns that have none."""
-    names = list(frame.columns) if hasattr(frame, "columns") else []
-    named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-    return names if named else None
