@@ -73,7 +73,7 @@ def median_seconds(job, repeats):
 def ours(folder, backend, steps, repeats):
     import nbflow as nf
 
-    session, model = nf.Session(backend), nf.models.load(folder)
+    session, model = nf.Session(backend), nf.models.load(folder, attn_pdrop=0)
     text = model.generate(PROMPT, steps, session=session)
     generating = median_seconds(lambda: model.generate(PROMPT, steps, session=session), repeats)
     nf.nn.add_lora(model, RANK, where="qkv")
@@ -117,7 +117,7 @@ def theirs(folder, backend, steps, repeats):
 
 
 def with_transformers(folder, device):
-    """Without dropout of the attention weights, which nbflow's GPT-2 does not have."""
+    """As on nbflow's side, the attention weights have no dropout."""
     import transformers
 
     transformers.logging.disable_progress_bar()

@@ -1,6 +1,7 @@
 """Pretrained models, each one file of `nn` layers. Start at `gpt2.py`. `__all__` is public.
 
-`loading.py` fills a model from the files that `hub.py` fetches, and `generation.py` samples text.
+`loading.py` fills a model from the files that `hub.py` fetches, `settings.py` reads its config, and
+`generation.py` samples text.
 """
 
 from nbflow.models.bert import BERT, BERTConfig

@@ -26,6 +26,7 @@ class BERTConfig:
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
     hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
     classifier_dropout: float | None = None
     layer_norm_eps: float = 1e-12
 
@@ -51,7 +52,8 @@ class Block(nn.Module):
 
     def __init__(self, config: BERTConfig) -> None:
         features, eps = config.hidden_size, config.layer_norm_eps
-        self.attention = nn.MultiHeadAttention(features, config.num_attention_heads, init=SMALL)
+        heads, kept = config.num_attention_heads, 1 - config.attention_probs_dropout_prob
+        self.attention = nn.MultiHeadAttention(features, heads, keep_prob=kept, init=SMALL)
         self.attention_norm = nn.LayerNorm(features, eps)
         self.mlp = MLP(features, config.intermediate_size, config.hidden_act)
         self.mlp_norm = nn.LayerNorm(features, eps)

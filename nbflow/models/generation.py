@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbflow import nn, ops
-from nbflow.ir.errors import GraphError, NonFiniteError, ShapeError
+from nbflow.ir.errors import FeedError, GraphError, NonFiniteError, ShapeError
 from nbflow.ir.habits import misfit
 from nbflow.ir.types import Array
 from nbflow.models.transformer import SMALL, last_token, refuse_text
@@ -209,6 +209,8 @@ def _checked_prompt(tokens: Any, mask: Any) -> tuple[Array, Array]:
             f"generate needs token ids of shape (batch, time), with at least one token in a row, "
             f"but they have the shape {prompt.shape}. For a single text, write [ids]."
         )
+    if mask is not None and not np.isin(mask, (0, 1)).all():
+        raise FeedError("The mask has to hold 1 for each token and 0 for padding.")
     real = np.ones(prompt.shape, bool) if mask is None else np.asarray(mask).astype(bool)
     if real.shape != prompt.shape:
         raise ShapeError(f"The mask has the shape {real.shape}, but the tokens {prompt.shape}.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbflow import nn, ops
+from nbflow.ir.errors import GraphError
 from nbflow.models.family import LABELS, Family
 from nbflow.models.generation import Cache, LanguageModel
 from nbflow.models.transformer import (
@@ -16,6 +17,7 @@ from nbflow.models.transformer import (
     positions_of,
     split_heads,
 )
+from nbflow.nn.attention import attend
 from nbflow.ops.core.tensor import Tensor
 
 
@@ -31,6 +33,7 @@ class GPT2Config:
     n_inner: int | None = None
     activation_function: str = "gelu_new"
     embd_pdrop: float = 0.1
+    attn_pdrop: float = 0.1
     resid_pdrop: float = 0.1
     layer_norm_epsilon: float = 1e-5
     tie_word_embeddings: bool = True
@@ -41,15 +44,17 @@ class Attention(nn.Module):
     """Each position takes a weighted mean of the values at the positions up to its own."""
 
     def __init__(self, config: GPT2Config) -> None:
+        if config.n_embd % config.n_head:
+            raise GraphError(f"{config.n_head} heads cannot share {config.n_embd} features.")
         self.qkv = nn.Dense(config.n_embd, 3 * config.n_embd, init=SMALL)
         self.output = nn.Dense(config.n_embd, config.n_embd, init=SMALL)
-        self.depth = config.n_embd // config.n_head
+        self.depth, self.keep_prob = config.n_embd // config.n_head, 1 - config.attn_pdrop
 
     def __call__(self, x: Tensor, mask: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         q, k, v = (split_heads(part, self.depth) for part in ops.split(self.qkv(x), 3, axis=-1))
         if cache:
             k, v, mask = cache.extend(k, v)
-        return self.output(join_heads(ops.attention(q, k, v, mask, causal=not cache)))
+        return self.output(join_heads(attend(q, k, v, mask, not cache, self.keep_prob)))
 
 
 class Block(nn.Module):
@@ -105,7 +110,11 @@ FAMILY = Family(
         "GPT2Model": {"classes": 0},
         "GPT2ForSequenceClassification": {"classes": LABELS},
     },
-    only={"scale_attn_weights": [True], "scale_attn_by_inverse_layer_idx": [False]},
+    only={
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": [False],
+        "is_causal": [True],
+    },
     prefix="transformer.",
     keys={
         "wte": "tokens",

@@ -9,6 +9,7 @@ from nbflow import nn, ops
 from nbflow.models.family import LABELS, Family, activation
 from nbflow.models.generation import Cache, LanguageModel
 from nbflow.models.transformer import SMALL, checked_tokens, join_heads, split_heads
+from nbflow.nn.attention import attend
 from nbflow.ops.core.tensor import Tensor
 
 
@@ -31,6 +32,7 @@ class LlamaConfig:
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
+    attention_dropout: float = 0.0
 
 
 class Attention(nn.Module):
@@ -49,6 +51,7 @@ class Attention(nn.Module):
         self.value = nn.Dense(features, shared * depth, bias=bias, init=SMALL)
         self.output = nn.Dense(heads * depth, features, bias=bias, init=SMALL)
         self.group, self.base = heads // shared, config.rope_theta
+        self.keep_prob = 1 - config.attention_dropout
 
     def __call__(self, x: Tensor, mask: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         q, k, v = (split_heads(f(x), self.depth) for f in (self.query, self.key, self.value))
@@ -57,7 +60,7 @@ class Attention(nn.Module):
         if cache:
             k, v, mask = cache.extend(k, v)
         k, v = self._for_each_query(k), self._for_each_query(v)
-        return self.output(join_heads(ops.attention(q, k, v, mask, causal=not cache)))
+        return self.output(join_heads(attend(q, k, v, mask, not cache, self.keep_prob)))
 
     def _for_each_query(self, x: Tensor) -> Tensor:
         batch, shared, time, depth = x.shape
@@ -128,6 +131,7 @@ FAMILY = Family(
         "LlamaForSequenceClassification": {"classes": LABELS},
     },
     only={
+        "is_causal": [True],
         "rope_type": ["default"],
         "rope_interleaved": [False],
         "partial_rotary_factor": [1.0],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbflow import nn, ops
+from nbflow.ir.errors import FormatError
 from nbflow.models.family import LABELS, Family, activation, supported
 from nbflow.models.images import checked_images
 from nbflow.ops.core.tensor import Tensor
@@ -23,6 +24,10 @@ class ResNetConfig:
     num_channels: int = 3
     hidden_act: str = "relu"
     downsample_in_first_stage: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.depths) != len(self.hidden_sizes):
+            raise FormatError("depths and hidden_sizes need the same length: one for each stage.")
 
 
 class ConvNorm(nn.Module):

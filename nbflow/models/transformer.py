@@ -56,6 +56,8 @@ def checked_tokens(tokens: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
     if dims.agree_shapes(mask.shape, tokens.shape) is None:
         rule = "The mask has a 1 for each token and a 0 for padding, so it needs the tokens' shape"
         raise shape_error(rule, [mask, tokens])
+    if mask.dtype.kind == "f":  # one of 0 and -inf, to add to scores, would be read in reverse
+        mask = in_range(mask, 2, "A mask with 1 for a token and 0 for padding", "value")
     return tokens, ops.cast(mask, bool)
 
 

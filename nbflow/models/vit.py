@@ -29,6 +29,7 @@ class ViTConfig:
     hidden_act: str = "gelu"
     qkv_bias: bool = True
     hidden_dropout_prob: float = 0.0
+    attention_probs_dropout_prob: float = 0.0
     layer_norm_eps: float = 1e-12
 
 
@@ -58,7 +59,8 @@ class Block(nn.Module):
     def __init__(self, config: ViTConfig) -> None:
         features, eps = config.hidden_size, config.layer_norm_eps
         self.attention_norm = nn.LayerNorm(features, eps)
-        self.attention = nn.MultiHeadAttention(features, config.num_attention_heads, init=SMALL)
+        heads, kept = config.num_attention_heads, 1 - config.attention_probs_dropout_prob
+        self.attention = nn.MultiHeadAttention(features, heads, keep_prob=kept, init=SMALL)
         if not config.qkv_bias:
             self.attention.query.bias = self.attention.key.bias = self.attention.value.bias = None
         self.mlp_norm = nn.LayerNorm(features, eps)

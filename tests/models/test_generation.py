@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.runtime import subgraph
 from nbflow.runtime.session import Session
 from tests.models.hub_models import MASK, TOKENS, their_text, written
 
@@ -44,9 +45,11 @@ def test_steps_are_built_once_until_the_model_changes(reference, monkeypatch):
     model.generate([[1] * 40], 20, temperature=1, top_k=2, session=reference)
     assert len(compiled) == 2
     nf.nn.add_lora(model, 2, alpha=200)
-    adapter = model.blocks[0].mlp.down.lora_b
-    reference.assign(adapter, np.random.default_rng(0).normal(size=adapter.shape))
-    assert model.generate([[1, 2]], 8, session=reference).tolist() != before.tolist()
+    down, numbers = model.blocks[0].mlp.down, np.random.default_rng(1)
+    reference.write({v: numbers.normal(size=v.shape) for v in (down.lora_a, down.lora_b)})
+    after = model.generate([[1, 2]], 8, session=reference)
+    assert after.tolist() != before.tolist()
+    assert reference.run(model(after[:, :-1]))[0, 1:].argmax(1).tolist() == after[0, 2:].tolist()
 
 
 def test_draws_follow_the_logits_the_temperature_and_the_seed(reference):
@@ -103,3 +106,19 @@ def test_activation_patching_agrees_with_pytorchs_hooks(tmp_path):
             hook.remove()
             got = nf.run(score, {tokens: corrupt, place: n})
             assert got == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_sweep_of_activation_patching_compiles_once_for_each_layer(monkeypatch):
+    model, time = small(n_layer=3), 5
+    tokens, place = nf.placeholder((1, time), "int64"), nf.placeholder((), "int64")
+    score = nf.log_softmax(model(tokens)[0, -1])[2]
+    streams = [nf.inspect(score).outputs[f"blocks.{n}"] for n in range(3)]
+    clean = nf.run(streams, {tokens: [[1, 2, 3, 4, 5]]})
+    plans, make_plan = [], subgraph.make_plan
+    monkeypatch.setattr(subgraph, "make_plan", lambda *a: plans.append(1) or make_plan(*a))
+    here, effects = nf.equal(nf.arange(time), place)[:, None], []
+    for stream, saved in zip(streams, clean, strict=True):
+        patched = nf.substitute(score, {stream: nf.where(here, saved, stream)})
+        effects += [nf.run(patched, {tokens: [[5, 4, 1, 2, 0]], place: n}) for n in range(time)]
+    assert len(plans) == 3
+    assert len(np.unique(effects)) > 2 * time

@@ -101,7 +101,8 @@ def test_shards_of_16_bits(run, tmp_path, dtype):
     ],
 )
 def test_a_new_head_sits_on_the_old_body_and_trains(tmp_path, architecture, inputs):
-    written(tmp_path, architecture)
+    no_noise = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    written(tmp_path, architecture, **no_noise if architecture.startswith("Bert") else {})
     body, model = nf.models.load(tmp_path, classes=0), nf.models.load(tmp_path, classes=2)
     for path, variable in body.variables().items():
         np.testing.assert_array_equal(model.variables()[path].initial, variable.initial)
@@ -134,6 +135,15 @@ def gpt2(tmp_path):
         ),
         ({"n_head": "2"}, "n_head has to be a whole number"),
         ({"layer_norm_epsilon": float("nan")}, "layer_norm_epsilon has to be a number"),
+        ({"n_head": 0}, "n_head has to be a whole number from 1 up"),
+        ({"n_inner": "64"}, "n_inner has to be a whole number from 1 up or null"),
+        ({"attn_pdrop": 1}, "attn_pdrop has to be a number from 0 up and below 1"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings has to be true or false"),
+        ({"model_type": "resnet", "depths": None}, "depths has to be a list of sizes"),
+        ({"model_type": "resnet", "depths": [1]}, "one for each stage"),
+        ({"rope_scaling": "linear"}, "rope_scaling has to be a JSON object"),
+        ({"architectures": None}, "has to name its head"),
+        ({"is_causal": False}, "is_causal = False is unsupported"),
         ({"n_layer": 1}, r"transformer\.h\.1\.attn\.c_attn\.bias has no place"),
         ({"n_layer": 3}, r"blocks\.2\.attention_norm\.scale is missing"),
         ({"vocab_size": 61}, r"the shape \(60, 16\), not \(61, 16\)"),
@@ -143,6 +153,11 @@ def test_what_cannot_be_built_is_named(gpt2, changes, message):
     edit_config(gpt2, **changes)
     with pytest.raises(nf.FormatError, match=message):
         nf.models.load(gpt2)
+
+
+def test_a_new_head_starts_with_the_configs_spread(gpt2):
+    edit_config(gpt2, initializer_range=0.5)
+    assert nf.models.load(gpt2, 100).head.weight.initial.std() == pytest.approx(0.5, rel=0.1)
 
 
 def test_settings_replace_those_of_the_config(gpt2):
@@ -191,6 +206,14 @@ def test_inputs_that_cannot_be_meant_are_explained(run, gpt2):
         model(np.ones((1, 71), int))
     with pytest.raises(nf.FeedError, match="reads 70 tokens"):
         run(model(tokens), {tokens: np.ones((1, 71), int)})
+    to_add = np.where(MASK, 0, -np.inf)
+    with pytest.raises(nf.FeedError, match="0 for padding"):
+        run(model(TOKENS, to_add))
+    with pytest.raises(nf.FeedError, match="0 for padding"):
+        model.generate(TOKENS, 1, mask=to_add)
+    np.testing.assert_array_equal(run(model(TOKENS, MASK * 1.0)), run(model(TOKENS, MASK)))
+    with pytest.raises(nf.GraphError, match="3 heads cannot share 16"):
+        nf.models.load(gpt2, n_head=3)
     resnet = nf.models.ResNet(nf.models.ResNetConfig(8, [8], [1]))
     with pytest.raises(nf.ShapeError, match=r"\(batch, 3, height, width\)"):
         resnet(IMAGES.transpose(0, 2, 3, 1))
