@@ -21,7 +21,7 @@ def ratio(device, width, accumulate):
     x = nf.placeholder(("batch", FEATURES))
     net = nf.nn.Sequential(
         nf.nn.Dense(FEATURES, width),
-        *(part for _ in range(4) for part in (nf.nn.Dense(width, width), nf.tanh))
+        *(part for _ in range(4) for part in (nf.nn.Dense(width, width), nf.tanh)),
     )
     trainer = nf.Trainer(
         nf.mean(net(x) ** 2),

@@ -42,7 +42,9 @@ def test_the_readme_lists_every_page():
     assert [page for page in list(PAGES)[1:] if f"(docs/{page})" not in readme] == []
 
 
-@pytest.mark.parametrize("package", [nf, nf.nn, nf.optim, nf.datasets, nf.linalg, nf.models], ids=lambda p: p.__name__)
+@pytest.mark.parametrize(
+    "package", [nf, nf.nn, nf.optim, nf.datasets, nf.linalg, nf.models], ids=lambda p: p.__name__
+)
 def test_the_reference_names_every_export(package):
     text = "".join(PAGES[page].read_text("utf-8") for page in ("api.md", "ops.md"))
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))

@@ -20,6 +20,7 @@ from dask.base import normalize_token, tokenize
 from dask.hashing import hash_buffer_hex
 
 from nbflow.ir.graph import Op
+from nbflow.train.callbacks.monitors import EarlyStopping
 
 _PACKAGES = ("ops", "nn", "optim", "datasets", "")
 """Where version 0.1 had public names; the last is `nf` itself."""
@@ -138,6 +139,15 @@ class _StandIn:
 
 class _Pickler(pickle._Pickler):
     """Writes nbflow's public functions and classes under their public modules."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        """A callback counts by its settings, which keep the form that they had in version 0.1."""
+        if type(thing) is not EarlyStopping:
+            return NotImplemented
+        state: dict[str, Any] = {"monitor": thing.monitor, "mode": thing.mode}
+        state["_scan"] = [], 0, 0, None
+        state |= {name: getattr(thing, name) for name in ("patience", "min_delta", "restore_best")}
+        return *thing.__reduce_ex__(5)[:2], state
 
     def save_global(self: Any, thing: Any, name: str | None = None) -> None:
         if not (module := _public_module(thing)):

@@ -112,6 +112,15 @@ def test_running_a_background_fits_cell_again_stops_the_earlier_fit(kernel, cell
     assert kernel.evaluate("trainer.status") == "running"
 
 
+def test_running_a_quiet_background_fits_cell_again_stops_it_too(kernel):
+    prepare(kernel)
+    cell = "trainer = nf.Trainer(loss, nf.optim.SGD(0.01), quiet=True)\n" + ENDLESS
+    kernel.run(cell)
+    kernel.run("earlier = trainer")
+    assert "has been stopped at step" in kernel.run(cell).stdout
+    kernel.wait(lambda: kernel.evaluate("earlier.status") == "stopped")
+
+
 def test_a_background_fit_shows_its_prints_its_pictures_and_its_rate(kernel):
     prepare(kernel)
     cell = kernel.run(

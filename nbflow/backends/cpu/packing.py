@@ -14,7 +14,7 @@ from nbflow.backends.host_memory import CACHE_LINE
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel, load, store
 from nbflow.compiler.kernels.loops import normalise, split_axis, step
-from nbflow.compiler.kernels.splitting import product_axes
+from nbflow.compiler.kernels.splitting import product_axes, restricted
 from nbflow.compiler.tasks import Launch
 from nbflow.ir.index import Axis, Index, count, ravel
 
@@ -25,12 +25,18 @@ _ALWAYS_WORTH_COMPACTING = 512
 
 _MUCH_LARGER = 16
 
+_PAGE_PART = 2048
+"""Bytes. Loads that are further apart are not prefetched, and each needs its own page."""
+
 _FAR_APART = 512
 """Loads that are a multiple of this many bytes apart compete for a small part of the cache."""
 
 
-def packed(launch: Launch, processor: Processor) -> list[Launch]:
-    """The copies that are worth making for `launch`, and then `launch` on those copies."""
+def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]:
+    """The copies that are worth making for `launch`, and then `launch` on those copies.
+
+    A copy of the factor with the columns serves for so many `times`, as weights do in a loop.
+    """
     kernel, product = launch.kernel, launch.kernel.product
     if product is None or any(factor.op != "load" for factor in product.args):
         return [launch]
@@ -47,14 +53,25 @@ def packed(launch: Launch, processor: Processor) -> list[Launch]:
         columns = 1 - columns
     copies = []
     for side in (columns, 1 - columns):
-        factor, reuse = product.args[side], count(own[1 - side])
+        factor, reuse = product.args[side], count(own[1 - side]) * (times if side == columns else 1)
         address, size = factor.payload.address, factor.dtype.itemsize
         contiguous = any(address.stride(a) == 1 and a.size > lanes // 2 for a in own[side])
         gap = step(address, kernel.inner[-1]) * size if kernel.inner else 0
-        crowded = contiguous and _crowded(gap, kernel.width, reuse)
+        crowded = contiguous and (
+            _crowded(gap, kernel.width, reuse)
+            or (side == columns and _sparse(gap, kernel.width, reuse))
+        )
         if crowded or (side == columns and not contiguous and reuse >= _WORTH_TRANSPOSING):
             tile = processor.registers // 8 * lanes
             width = tile if side == columns else CACHE_LINE // size
+            axis = own[side][-1]
+            whole = axis.size - axis.size % width
+            if side == columns and 8 * width <= whole < axis.size and reuse >= _WORTH_COMPACTING:
+                # Panels need a whole number of them. The last few columns go by themselves.
+                main, rest = (
+                    restricted(launch, axis, r) for r in (range(whole), range(whole, axis.size))
+                )
+                return [*packed(rest, processor, times), *packed(main, processor, times)]
             copy, kernel = _pack(kernel, side, own[side][-1], width, launch.device)
             copies.append(copy)
     if not copies:
@@ -69,6 +86,11 @@ def _crowded(gap: int, iterations: int, reuse: int) -> bool:
     if gap * iterations >= CACHED_BYTES:  # they push each other out of the second level
         return reuse >= _WORTH_COMPACTING
     return gap % (2 * _FAR_APART) == 0 and reuse >= _ALWAYS_WORTH_COMPACTING
+
+
+def _sparse(gap: int, iterations: int, reuse: int) -> bool:
+    """Whether a column of loads that are `gap` bytes apart is spread over too many pages."""
+    return gap >= _PAGE_PART and gap * iterations >= 2 * CACHED_BYTES and reuse >= _WORTH_COMPACTING
 
 
 def _pack(kernel: Kernel, side: int, axis: Axis, width: int, device: str) -> tuple[Kernel, Kernel]:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from nbflow.backends.cpu.packing import packed
 from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.cpu.tiling import lanes_for
+from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.splitting import split_reduction
 from nbflow.compiler.target import Target
-from nbflow.compiler.tasks import Launch, Task
+from nbflow.compiler.tasks import Launch, Repeat, Task
 
 _LONGEST_REDUCTION = 2048
 """Operands of a longer one would leave the second-level cache, and its sum would round badly."""
@@ -31,14 +32,29 @@ class CpuTarget(Target):
         return whole_vectors or not kernel.in_place
 
     def refine(self, task: Task) -> Sequence[Task]:
+        if isinstance(task, Repeat):
+            changing = set(task.writes)
+            task.body = [
+                new for old in task.body for new in self._in_loop(old, task.count, changing)
+            ]
         if not isinstance(task, Launch):
             return [task]
-        *packs, launch = packed(task, self._processor)
-        *stretches, last = split_reduction(launch, _parts(launch.kernel))
-        again = (
-            self.refine(last) if stretches and last.kernel.width > _LONGEST_REDUCTION else [last]
-        )
-        return [*packs, *stretches, *again]
+        return [part for launch in packed(task, self._processor) for part in _split(launch)]
+
+    def _in_loop(self, task: Task, times: int, changing: set[Buffer]) -> Sequence[Task]:
+        """With a copy of its weights, which is hoisted out of the loop."""
+        if not isinstance(task, Launch) or task.kernel.product is None:
+            return [task]
+        parts = packed(task, self._processor, times)
+        copies = (part for part in parts if part.kernel.product is None)
+        return parts if all(changing.isdisjoint(copy.reads) for copy in copies) else [task]
+
+
+def _split(launch: Launch) -> list[Launch]:
+    *stretches, last = split_reduction(launch, _parts(launch.kernel))
+    return stretches + (
+        _split(last) if stretches and last.kernel.width > _LONGEST_REDUCTION else [last]
+    )
 
 
 def _parts(kernel: Kernel) -> int:

@@ -64,15 +64,20 @@ def split_rows(launch: Launch, most_work: int) -> list[Launch]:
     kernel = launch.kernel
     if kernel.work <= most_work or not kernel.outer:
         return [launch]
-    axis, *rest = kernel.outer
+    axis = kernel.outer[0]
     length = max(1, axis.size * most_work // kernel.work)
-    parts = []
-    for start in range(0, axis.size, length):
-        part = Axis(axis.number, min(length, axis.size - start))
-        moved = kernel.reindexed({axis: Index.of(part) + start})
-        shorter = Kernel(tuple(_real([part, *rest])), kernel.inner, tuple(moved.values()))
-        parts += split_rows(dataclasses.replace(launch, kernel=shorter), most_work)
-    return parts
+    stretches = (range(axis.size)[start:][:length] for start in range(0, axis.size, length))
+    return [p for each in stretches for p in split_rows(restricted(launch, axis, each), most_work)]
+
+
+def restricted(launch: Launch, axis: Axis, stretch: range) -> Launch:
+    """The launch for one stretch of an outer axis."""
+    kernel, part = launch.kernel, Axis(axis.number, len(stretch))
+    moved = kernel.reindexed({axis: Index.of(part) + stretch.start})
+    outer = _real([part if other == axis else other for other in kernel.outer])
+    return dataclasses.replace(
+        launch, kernel=Kernel(tuple(outer), kernel.inner, (*moved.values(),))
+    )
 
 
 def as_matrix_product(

@@ -197,23 +197,39 @@ def _other_leg(x: Any, root: Rule = sqrt) -> Any:
     return root((1 - x) * (1 + x))
 
 
-arcsin = elementwise(
+arcsin_op = elementwise(
     "arcsin",
-    "The inverse sine.",
     reference=np.arcsin,
     scalar=lambda x: scalar.atan2(x, _other_leg(x, scalar.sqrt)),
     vjp=lambda g, y, x: g / _other_leg(x),
 )
-arcsin.expand = lambda x: arctan2(x, _other_leg(x))  # for ONNX
+arcsin_op.expand = lambda x: arctan2(x, _other_leg(x))  # for ONNX
 
-arccos = elementwise(
+arccos_op = elementwise(
     "arccos",
-    "The inverse cosine.",
     reference=np.arccos,
     scalar=lambda x: scalar.atan2(_other_leg(x, scalar.sqrt), x),
     vjp=lambda g, y, x: -g / _other_leg(x),
 )
-arccos.expand = lambda x: arctan2(_other_leg(x), x)
+arccos_op.expand = lambda x: arctan2(_other_leg(x), x)
+
+
+def arcsin(x: Any) -> Tensor:
+    """The inverse sine.
+
+    >>> round(float(nf.run(nf.arcsin(1))), 3)
+    1.571
+    """
+    return arcsin_op(x)
+
+
+def arccos(x: Any) -> Tensor:
+    """The inverse cosine.
+
+    >>> round(float(nf.run(nf.arccos(-1))), 3)
+    3.142
+    """
+    return arccos_op(x)
 
 
 def arctanh(x: Any) -> Tensor:

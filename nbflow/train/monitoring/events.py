@@ -65,13 +65,14 @@ WatcherFactory = Callable[[Any], Watcher]
 """Takes the `Trainer`."""
 
 _default: WatcherFactory | None = None
+_quiet: WatcherFactory = Watcher
 _override: ContextVar[WatcherFactory | None] = ContextVar("watcher", default=None)
 
 
-def set_default_watcher(factory: WatcherFactory | None) -> None:
-    """Show every fit from now on with `factory(trainer)`. `None` means the text bar."""
-    global _default
-    _default = factory
+def set_default_watcher(factory: WatcherFactory | None, quiet: WatcherFactory = Watcher) -> None:
+    """Watch each fit from now on with `factory(trainer)`, or `quiet`. `None` is the text bar."""
+    global _default, _quiet
+    _default, _quiet = factory, quiet
 
 
 @contextmanager
@@ -86,4 +87,4 @@ def watching(factory: WatcherFactory) -> Iterator[None]:
 
 def chosen_watcher(quiet: bool) -> WatcherFactory | None:
     """The display for a fit that starts now. `None` means the text bar."""
-    return _override.get() or (Watcher if quiet else _default)
+    return _override.get() or (_quiet if quiet else _default)
