@@ -83,7 +83,7 @@ class Lowering:
         for unit in units:
             if isinstance(unit, Group):
                 device = place(unit.nodes[0])
-                tasks += self._targets[device].by_library(
+                tasks += self._targets[device].split_product(
                     self._launch(unit, device, buffers, dense)
                 )
             elif isinstance(unit.op, LibraryOp):

@@ -33,8 +33,8 @@ class Target:
         """
         return by_blocks(node) or by_winograd(node)
 
-    def by_library(self, launch: Launch) -> Sequence[Task]:
-        """A fused kernel, with its matrix product as a library call if that is faster."""
+    def split_product(self, launch: Launch) -> Sequence[Task]:
+        """A fused kernel, with its product apart if that is faster, as in a library call."""
         return [launch]
 
     def updates_in_place(self, kernel: Kernel) -> bool:

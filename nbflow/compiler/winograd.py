@@ -4,6 +4,9 @@ Each 6x6 patch of the images and each filter is evaluated at 36 points. There th
 36 plain matrix products, and a last product turns their results into 4x4 outputs (Lavin and Gray,
 2016). Results are good to about 3e-6 of their scale. As in cuDNN, a NaN or an infinity spoils the
 whole of each 4x4 tile whose patch it is in.
+
+The letters are n for the batch, x and y for a tile, u and v for a place in it, k for the points,
+and c and o for the input and output channels.
 """
 
 from __future__ import annotations
@@ -35,11 +38,6 @@ _CHANNELS, _TILES = 64, 32
 _FROM = 2 * 10**8
 """Multiply-adds."""
 
-import os
-
-K = os.environ.get("X_K", "knxy")
-_CHANNELS = int(os.environ.get("X_C", 64))
-
 
 def by_winograd(node: Node) -> Sequence[Value] | None:
     """The result of a convolution or of one of its gradients, if it is of the kind that gains."""
@@ -61,14 +59,14 @@ def by_winograd(node: Node) -> Sequence[Value] | None:
     if not large or min(filters.sizes[:2]) < _CHANNELS or max(map(max, borders)) > 2:
         return None
     if node.op is conv_filters_op:
-        tiles = contract(f"noxuyv,kuv->{K}o", _tiled(b), _evaluations(_TILE))
-        spectrum = contract(f"{K}c,{K}o->kco", _spectra(a, borders), tiles)
-        return [contract("kco,kuv->ocuv", spectrum, _evaluations(3))]
+        tiles = contract("noxuyv,kuv->knxyo", _tiled(b), _evaluations(_TILE))
+        spectrum = contract("knxyc,knxyo->koc", _spectra(a, borders), tiles)
+        return [contract("koc,kuv->ocuv", spectrum, _evaluations(3))]
     if node.op is conv_transpose_op:
         b, borders = ops.flip(ops.swapaxes(b, 0, 1), (2, 3)), [(2 - p, 2 - q) for p, q in borders]
     spectrum = contract("kuv,ocuv->kco", _evaluations(3), b)
-    products = contract(f"{K}c,kco->{K}o", _spectra(a, borders), spectrum)
-    y = contract(f"{K}o,kuv->nxuyvo", products, _evaluations(_TILE))
+    products = contract("knxyc,kco->knxyo", _spectra(a, borders), spectrum)
+    y = contract("knxyo,kuv->nxuyvo", products, _evaluations(_TILE))
     n, x, u, _, _, channels = y.sizes
     whole = ops.moveaxis(y.reshape((n, x * u, -1, channels)), -1, 1)
     return [whole[:, :, : result.shape[2], : result.shape[3]]]
@@ -80,7 +78,7 @@ def _spectra(x: Tensor, borders: Sequence[tuple[int, int]]) -> Tensor:
         -(size + sum(sides) - 2) % _TILE for size, sides in zip(x.sizes[2:], borders, strict=True)
     )
     along = [Slide(_PATCH, _TILE, 1, (p, q + n)) for (p, q), n in zip(borders, spare, strict=True)]
-    return contract(f"ncxyuv,kuv->{K}c", windows(bordered(x, along), along), _interpolation())
+    return contract("ncxyuv,kuv->knxyc", windows(bordered(x, along), along), _interpolation())
 
 
 def _tiled(y: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.cpu.tiling import lanes_for
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel
-from nbflow.compiler.kernels.splitting import split_reduction
+from nbflow.compiler.kernels.loops import LARGE
+from nbflow.compiler.kernels.splitting import split_epilogue, split_reduction
 from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Launch, Repeat, Task
 
@@ -18,6 +19,9 @@ _LONGEST_REDUCTION = 2048
 
 _MOST_PARTS = 2048
 
+_SHORT = 16
+"""A shorter axis, such as a filter's taps, would leave vectors half empty."""
+
 _LONGEST_SUM, _MOST_PARTIALS = 1 << 13, 1 << 22
 """A longer stretch loses digits. It is split whatever its operands, into up to so many results."""
 
@@ -25,6 +29,19 @@ _LONGEST_SUM, _MOST_PARTIALS = 1 << 13, 1 << 22
 class CpuTarget(Target):
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
+
+    def split_product(self, launch: Launch) -> Sequence[Task]:
+        """A large variable is better updated in one sweep, and in place, than tile by tile."""
+        kernel = launch.kernel
+        if kernel.product is None or kernel.rows < LARGE // 2:
+            return [launch]
+        factors = {code.payload.buffer for code in kernel.product.args if code.op == "load"}
+        if not any(
+            b.role == "variable" and b.size == kernel.rows for b in set(launch.reads) - factors
+        ):
+            return [launch]
+        short_first = sorted(kernel.outer, key=lambda axis: axis.size >= _SHORT)
+        return split_epilogue(launch, short_first)
 
     def updates_in_place(self, kernel: Kernel) -> bool:
         """Tiles overlap at a ragged end, which would update some elements twice."""

@@ -37,6 +37,8 @@ _ADD_LATENCY, _FMA_LATENCY = 8, 10
 _NEW_LINE = 4
 _ACROSS_LANES = 24
 
+_SET_BYTES, _WAYS = 4096, 7
+
 CACHED_BYTES = 512 * 1024
 """What a core can count on finding in its second-level cache."""
 
@@ -92,9 +94,11 @@ def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:
     factors = sorted(kernel.product.args, key=lambda code: tiling.axis not in kernel.varies[code])
     batch, columns, rows = product_axes(kernel, *factors)
     column_bytes = kernel.width * kernel.product.dtype.itemsize
-    fits = count(columns) * column_bytes <= CACHED_BYTES
-    if fits or len(batch + columns + rows) < len(kernel.outer):
+    if len(batch + columns + rows) < len(kernel.outer):
         return loops(kernel.outer)
+    if count(columns) * column_bytes <= CACHED_BYTES:
+        few = count(batch + columns) * column_bytes <= CACHED_BYTES // 4
+        return loops(kernel.outer if few else [*batch, *rows, *columns])
     room = CACHED_BYTES // 2 // (column_bytes * tiling.span(tiling.axis))
     blocks: list[tuple[Axis, int]] = []
     within: list[tuple[Axis, int]] = []
@@ -152,6 +156,17 @@ def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
     return all(gap >= CACHE_LINE for gap in gaps)
 
 
+def _collides(kernel: Kernel, axis: Axis) -> bool:
+    """Whether the rows of a factor along `axis` all compete for one set of the first-level cache."""
+    factors = (
+        (code for code in kernel.product.args if code.op == "load")
+        if kernel.product is not None
+        else ()
+    )
+    gaps = (step(code.payload.address, axis) * code.dtype.itemsize for code in factors)
+    return any(gap and gap % _SET_BYTES == 0 for gap in gaps)
+
+
 def _candidates(kernel: Kernel, processor: Processor) -> Iterator[Tiling]:
     yield Tiling()
     widest = lanes_for(kernel, processor)
@@ -169,6 +184,7 @@ def _candidates(kernel: Kernel, processor: Processor) -> Iterator[Tiling]:
             room = min(12, (processor.registers - vectors - 2) // vectors)
             for other in kernel.outer:
                 if other != axis and room > 1:
-                    even = -(-other.size // -(-other.size // room))
-                    divisor = next(n for n in range(room, 0, -1) if other.size % n == 0)
+                    most_rows = min(room, _WAYS) if _collides(kernel, other) else room
+                    even = -(-other.size // -(-other.size // most_rows))
+                    divisor = next(n for n in range(most_rows, 0, -1) if other.size % n == 0)
                     yield from (Tiling(axis, lanes, vectors, other, n) for n in {even, divisor})

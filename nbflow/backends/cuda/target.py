@@ -58,7 +58,7 @@ class CudaTarget(Target):
         claimed = (claim(node, self._hardware) for claim in CLAIMS)
         return next(filter(None, claimed), None) or super().implements(node)
 
-    def by_library(self, launch: Launch) -> Sequence[Task]:
+    def split_product(self, launch: Launch) -> Sequence[Task]:
         thin = as_matrices(launch.kernel) is None
         return [launch] if thin else by_cublas(launch, self._hardware) or [launch]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from nbflow.compiler.buffers import Buffer, Strided
 from nbflow.compiler.kernels.kernel import Kernel, load, store
@@ -122,11 +122,24 @@ def as_matrix_product(
     results = [Strided(c, 0, sizes, row_major(sizes))]
     call = function(*sizes, kernel.width)
     tasks.append(LibraryCall(launch.device, launch.nodes, call, operands, results))
-    if bare:
-        return tasks
-    new = kernel.replacing({product: load(c, at)})
-    epilogue = Kernel.of(kernel.outer, (), [new[code] for code in kernel.stores])
-    return [*tasks, dataclasses.replace(launch, kernel=normalise(epilogue))]
+    return tasks if bare else [*tasks, _epilogue(launch, load(c, at))]
+
+
+def split_epilogue(launch: Launch, axes: Sequence[Axis]) -> list[Launch]:
+    """A product that is only stored, in the order of `axes`, and then the rest of the kernel."""
+    kernel, product, at = launch.kernel, launch.kernel.product, _flat(list(axes))
+    assert product is not None
+    result = _scratch(launch, tuple(axis.size for axis in axes), product)
+    bare = normalise(Kernel.of(axes, kernel.inner, [store(result, at, product)]))
+    return [dataclasses.replace(launch, kernel=bare), _epilogue(launch, load(result, at))]
+
+
+def _epilogue(launch: Launch, stored_product: Scalar) -> Launch:
+    kernel = launch.kernel
+    assert kernel.product is not None
+    new = kernel.replacing({kernel.product: stored_product})
+    rest = Kernel.of(kernel.outer, (), [new[code] for code in kernel.stores])
+    return dataclasses.replace(launch, kernel=normalise(rest))
 
 
 def packed(launch: Launch, factor: Scalar, axes: list[Axis]) -> tuple[Launch, Scalar]:
