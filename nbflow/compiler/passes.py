@@ -152,10 +152,11 @@ def _folder(node: Node) -> Callable[..., Value | None] | None:
 def _identity(node: Node, inputs: tuple[Value, ...]) -> Hashable:
     """What two nodes have to share to be merged.
 
-    Element-wise work is not shared between the forward and the backward pass, because doing it
-    again inside a fused kernel is cheaper than keeping its result.
+    Element-wise work on floats is not shared between the forward and the backward pass, because
+    doing it again inside a fused kernel is cheaper than keeping its result.
     """
-    role = node.origin.role if node.op.kind is Kind.ELEMENTWISE else None
+    on_floats = node.op.kind is Kind.ELEMENTWISE and any(x.dtype.kind == "f" for x in inputs)
+    role = node.origin.role if on_floats else None
     attrs = [repr(a) if isinstance(a, float) else a for a in node.attrs.values()]  # -0.0 == 0.0
     return node.op, inputs, *node.attrs, *attrs, node.origin.device, role
 

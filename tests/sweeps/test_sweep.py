@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -55,7 +54,7 @@ def test_a_killed_workers_trial_runs_again_and_all_equal_a_serial_loop(client, t
         def on_epoch(self, trainer):
             if not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+                os._exit(1)
 
     rates = [0.3, 0.1, 0.03, 0.01]
     result = nf.sweep(

@@ -157,7 +157,7 @@ def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
 
 
 def _collides(kernel: Kernel, axis: Axis) -> bool:
-    """Whether the rows of a factor along `axis` all compete for one set of the first-level cache."""
+    """Whether a factor's rows along `axis` all compete for one set of the first-level cache."""
     factors = (
         (code for code in kernel.product.args if code.op == "load")
         if kernel.product is not None

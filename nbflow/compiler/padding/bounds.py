@@ -48,7 +48,7 @@ _PARTS = 8
 """About how many nodes a composite expands to."""
 
 _LARGEST_SHARED = 4096
-_FINER = 16, 256
+_FINER = 48, 128
 """Steps that take so many times the share of compiling get twice, and four times, the bounds."""
 
 _NEARBY = 32

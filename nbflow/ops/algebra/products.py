@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import string
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nbflow.ops.core.batching import mapped
 from nbflow.ops.core.promotion import broadcast_shape, promote
 from nbflow.ops.core.record import TensorOp
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.shapes.views import broadcast_to, reshape, transpose
+from nbflow.ops.shapes.views import broadcast_op, broadcast_to, reshape, transpose
 
 _BATCH_LETTERS = string.ascii_uppercase + "abcdefgh"
 
@@ -76,6 +76,30 @@ def _batch(node: Node, a: Tensor, b: Tensor, *, subscripts: Subscripts) -> Tenso
 
 
 def _simplify(a: Tensor, b: Tensor, *, subscripts: Subscripts) -> Tensor | None:
+    for rule in (_as_multiplication, _once_for_repeats):
+        if (simpler := rule(a, b, subscripts)) is not None:
+            return simpler
+    return None
+
+
+def _once_for_repeats(a: Tensor, b: Tensor, subscripts: Subscripts) -> Tensor | None:
+    """Where only one operand has an axis and is repeated along it, so is the result.
+
+    The gradient of a mean over time is such an operand.
+    """
+    for side, x in enumerate((a, b)):
+        letters, others = subscripts[side], subscripts[1 - side]
+        repeated = x.node.attrs["axes"] if x.node.op is broadcast_op else ()
+        own = [axis for axis in repeated if letters[axis] not in others and x.shape[axis] != 1]
+        if own:
+            shape = tuple(1 if axis in own else size for axis, size in enumerate(x.shape))
+            once = broadcast_to(cast(Tensor, x.node.inputs[0]), shape)
+            product = contract(str(subscripts), *((a, once) if side else (once, b)))
+            return broadcast_to(product, _infer_contract(a, b, subscripts=subscripts).shape)
+    return None
+
+
+def _as_multiplication(a: Tensor, b: Tensor, subscripts: Subscripts) -> Tensor | None:
     """With nothing to add up, as in one example's gradient, it is a product that can fuse."""
     sizes, result = _letter_sizes(a, b, subscripts), subscripts.result
     if any(size != 1 for letter, size in sizes.items() if letter not in result):
