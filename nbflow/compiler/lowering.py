@@ -43,6 +43,8 @@ _OPAQUE = (Kind.SCATTER, Kind.SCAN, Kind.COND, Kind.WHILE, Kind.HOST)
 
 _copy_op = TensorOp("copy", Kind.ELEMENTWISE, like_first, scalar=lambda x: x)
 
+_MOST_ROUNDS = 3
+
 _tokens = itertools.count(1)
 
 
@@ -217,8 +219,10 @@ def _with_less_traffic(tasks: list[Task], results: set[Buffer]) -> list[Task]:
     if not any(isinstance(task, LibraryCall) for task in tasks) and not any(large):
         return tasks
     better = share_copies(tasks, results)
-    for _ in range(3):
-        better = forward_early(merge(better), results, partly=False)
+    for _ in range(_MOST_ROUNDS):
+        before, better = better, forward_early(merge(better), results, partly=False)
+        if better == before:
+            break
     better = forward_early(narrow(better, results), results, partly=True)
     return merge(forward_late(order(better, results), results))
 

@@ -173,6 +173,10 @@ class _Uses:
             for later in sorted(self.readers[buffer])
             if isinstance(reader := self.tasks[later], Launch) and reader.device == writer.device
         }
+        if len(savings) < len(self.readers[buffer]) and not (
+            partly and max(savings.values(), default=0) > 0
+        ):
+            return
         rest, end = _without(writer, formula.store), max(self.readers[buffer], default=0)
         kept_longer = (b for b in formula.sources if self.last_use(b) < end - _MUCH_LATER)
         whole = (

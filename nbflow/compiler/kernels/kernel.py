@@ -137,24 +137,24 @@ class Kernel:
             new[code] = unique[key]
         return Kernel(tuple(outer), tuple(inner), tuple(unique.values()))
 
-    @property
+    @cached_property
     def stores(self) -> list[Scalar]:
         return [code for code in self.code if code.op == "store"]
 
-    @property
+    @cached_property
     def loads(self) -> list[Scalar]:
         return [code for code in self.code if code.op == "load"]
 
-    @property
+    @cached_property
     def reductions(self) -> list[Scalar]:
         return [code for code in self.code if code.op == "reduce"]
 
-    @property
+    @cached_property
     def product(self) -> Scalar | None:
         """The "dot" reduction. A kernel that has one has no other, and no store in its loop."""
         return next((code for code in self.reductions if code.payload == "dot"), None)
 
-    @property
+    @cached_property
     def in_place(self) -> bool:
         """Whether it writes a buffer that it reads. It must then visit each position only once."""
         read = {code.payload.buffer for code in self.loads}
