@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUICKSTART := notebooks/00_quickstart.ipynb
 NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
+# The lessons that download something, or train for up to two minutes, wait for `make test-all`.
+LONG_NOTEBOOKS := $(wildcard notebooks/05_*.ipynb notebooks/1[1-9]_*.ipynb notebooks/2?_*.ipynb)
 # Without widget state, a saved or exported widget shows as plain HTML, and needs no network.
 EXECUTE := $(BIN)/jupyter nbconvert --execute --ExecutePreprocessor.store_widget_state=False \
 	--ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True
@@ -34,10 +36,11 @@ notebooks: .venv/.dev
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not slow"
-	$(ON_CPU) $(BIN)/pytest --nbflow $(NOTEBOOKS)
+	$(ON_CPU) $(BIN)/pytest -n 2 --nbflow $(filter-out $(LONG_NOTEBOOKS),$(NOTEBOOKS))
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+	$(ON_CPU) $(BIN)/pytest --nbflow $(LONG_NOTEBOOKS)
 
 test-all: test test-slow
 

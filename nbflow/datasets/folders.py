@@ -93,11 +93,12 @@ def _read(
     with limits.allocating("image_folder", shape := (len(labelled), 3, *size)):
         x = np.empty(shape, np.float32)
     for row, (path, _) in zip(x, labelled, strict=True):
-        row[:] = np.moveaxis(_pixels(path, size), -1, 0) / 255
+        row[:] = read_picture(path, size)
     return x, np.array([label for _, label in labelled], np.int64)
 
 
-def _pixels(path: Path, size: tuple[int, ...]) -> Array:
+def read_picture(path: Path, size: tuple[int, ...]) -> Array:
+    """A file's picture as (3, height, width) from 0 to 1: upright, opaque and cut to `size`."""
     from PIL import Image, ImageOps
 
     try:
@@ -107,7 +108,8 @@ def _pixels(path: Path, size: tuple[int, ...]) -> Array:
             picture = Image.fromarray(_as_bytes(np.asarray(picture)))
         white = Image.new("RGBA", picture.size, "white")
         opaque = Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
-        return np.asarray(ImageOps.fit(opaque, (size[1], size[0]), Image.Resampling.BILINEAR))
+        fitted = ImageOps.fit(opaque, (size[1], size[0]), Image.Resampling.BILINEAR)
+        return np.moveaxis(np.asarray(fitted), -1, 0) / 255
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise FormatError(f"{path} cannot be read: {error}.\nReplace it, or delete it.") from None
 
