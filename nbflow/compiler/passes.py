@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nbflow.compiler.kernels.loops import LARGE
 from nbflow.compiler.target import Placer, Target
+from nbflow.ir import dims
 from nbflow.ir.errors import FedShapeError, ShapeError
 from nbflow.ir.graph import Function, Kind, Node, Value, next_serial
 from nbflow.ir.traversal import (
@@ -152,11 +154,14 @@ def _folder(node: Node) -> Callable[..., Value | None] | None:
 def _identity(node: Node, inputs: tuple[Value, ...]) -> Hashable:
     """What two nodes have to share to be merged.
 
-    Element-wise work on floats is not shared between the forward and the backward pass, because
-    doing it again inside a fused kernel is cheaper than keeping its result.
+    Element-wise work is not shared between the forward and the backward pass, because doing it
+    again inside a fused kernel is cheaper than keeping its result. Small indices and masks are.
     """
-    on_floats = node.op.kind is Kind.ELEMENTWISE and any(x.dtype.kind == "f" for x in inputs)
-    role = node.origin.role if on_floats else None
+    role = None
+    if node.op.kind is Kind.ELEMENTWISE:
+        size = dims.count(node.outputs[0].shape)
+        if any(x.dtype.kind == "f" for x in inputs) or not isinstance(size, int) or size >= LARGE:
+            role = node.origin.role
     attrs = [repr(a) if isinstance(a, float) else a for a in node.attrs.values()]  # -0.0 == 0.0
     return node.op, inputs, *node.attrs, *attrs, node.origin.device, role
 

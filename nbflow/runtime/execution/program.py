@@ -57,7 +57,7 @@ class Program:
         self.names = list(plan.arenas) or [setup.default]
         self.devices = [setup.devices[name] for name in self.names]
         self._alone = self.devices[0] if len(self.devices) == 1 and not tracer else None
-        quick = _quick(setup, plan.tasks)
+        quick = _quick(setup, [*plan.tasks, *plan.commits])
         self._inline = bool(self._alone and not setup.split) or quick
         self.workspace = Workspace(plan, setup.devices)
         self._loader = Loader(setup, self.workspace.arrays)
