@@ -120,7 +120,7 @@ class Loop:
         position, inputs = self._position, self._inputs
         self._cache.open(inputs, position, copy, self._controls.background)
         self._source, self._training = self._cache.sources["data"], self._cache.training()
-        self.reporter.pass_length = self._source.length
+        self.reporter.pass_length, self._block = self._source.length, self._source.block
         hooked = self._hooks("on_epoch") or self._hooks("before_epoch")
         watched = inputs.validation is not None or hooked or self._training.tally
         regular, single = position.plan.rows or inputs.data is None, self._source.length == 1
@@ -272,6 +272,7 @@ class Loop:
         if full or took > _BLOCK_SECONDS:
             fitting = int(self._block * _BLOCK_SECONDS / max(took, 1e-9))
             self._block = max(1, min(fitting, 4 * self._block, self._cache.log.ring))
+            self._source.block = self._block
         if not draw_first:
             self.reporter.tick()
         self._block_began = time.perf_counter()

@@ -56,6 +56,8 @@ class Source:
     """Sources with equal layouts can share compiled steps."""
     iterated = False
     """Whether the user makes the batches."""
+    block = 1
+    """How many steps the loop has found that it may queue. A source that is kept remembers it."""
 
     def __init__(self, session: Session, table: Table | None, whole: Columns) -> None:
         self.session, self.table, self.whole = session, table, whole
