@@ -24,9 +24,6 @@ class HostMemory:
 
     copy = upload
 
-    def upload_rows(self, target: Array, source: Array, rows: Array) -> None:
-        source.take(rows, 0, target, "clip")  # "raise" would copy twice
-
     def download(self, source: Array) -> Array:
         return source.copy()
 

@@ -34,12 +34,6 @@ class Backend(Protocol):
     def upload(self, target: DeviceArray, source: Array) -> None:
         """Copy a host array of the same shape and type, which the caller may then change."""
 
-    def upload_rows(self, target: DeviceArray, source: Array, rows: Array) -> None:
-        """Copy `source[rows]` beside the work in the queue, none of which may use `target`.
-
-        `source` is contiguous and not empty. The copy has finished when this returns.
-        """
-
     def download(self, source: DeviceArray) -> Array:
         """A new host array, once everything before it has run."""
 

@@ -118,7 +118,7 @@ class Loop:
 
     def _train(self, copy: bool) -> Status:
         position, inputs = self._position, self._inputs
-        self._cache.open(inputs, position, copy, self._controls.background)
+        self._cache.open(inputs, position, copy)
         self._source, self._training = self._cache.sources["data"], self._cache.training()
         self.reporter.pass_length, self._block = self._source.length, self._source.block
         hooked = self._hooks("on_epoch") or self._hooks("before_epoch")

@@ -58,7 +58,6 @@ class CudaBackend:
         self._context = Context(card.number, part)
         self._stream = self._context.stream(priority)
         self._recording = self._context.stream(priority)
-        self._beside = self._context.stream(priority)
         self._handles = Handles(self._context, self._recording)
         # The whole card sets the tiles, so that a share changes no bit of a result.
         self.target: Target = CudaTarget(card.multiprocessors, precision, self._handles)
@@ -85,16 +84,6 @@ class CudaBackend:
             return send(0, data)
         with self._context:
             uploads.upload_in_pieces(data, send)
-
-    def upload_rows(self, target: DeviceArray, source: Array, rows: Array) -> None:
-        def send(offset: int, piece: Array) -> None:
-            addresses = target.data.ptr + offset, piece.ctypes.data
-            with self._context:
-                checked(cu.cuMemcpyAsync(*addresses, piece.nbytes, self._beside))
-                checked(cu.cuStreamSynchronize(self._beside))
-
-        with self._context:
-            uploads.upload_rows(source, rows, send)
 
     def download(self, source: DeviceArray) -> Array:
         result = np.empty(source.shape, source.dtype)

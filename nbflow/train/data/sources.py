@@ -20,13 +20,12 @@ from nbflow.ir.types import INT64, Array
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.ops.shapes.gather_scatter import gather_op
 from nbflow.ops.shapes.slicing import slice_along
-from nbflow.runtime.feeds.conversion import as_array
+from nbflow.runtime.feeds.conversion import as_array, as_feed, deliver
 from nbflow.runtime.feeds.resident import Resident
 from nbflow.runtime.session import Session
 from nbflow.runtime.size_history import FitHistory
 from nbflow.runtime.step import Step
 from nbflow.support import trees
-from nbflow.train.data.device_copy import DeviceCopy, put_all
 from nbflow.train.data.forms import Batches, Columns, Table, exhausted
 
 _PREFETCH_BYTES = 4 << 20
@@ -156,13 +155,14 @@ class OnDevice(Source):
         super().__init__(session, table, whole)
         self.length = length = math.ceil(table.rows / size)
         self.usual_size, self.layout = size, object()
-        self._copy = DeviceCopy(session, table)
+        self._stores = put_all(session, table.columns)
+        self._made_here = not any(isinstance(c, Resident) for c in table.columns.values())
         self._order, self._rows, self._next = (
             ops.variable(np.zeros(shape, INT64), INT64, name, trainable=False)
             for name, shape in (("order", (length + 2, size)), ("rows", size), ("next_batch", ()))
         )
         self.updates = {self._rows: gather_op(self._order, self._next), self._next: self._next + 1}
-        for x, store in self._copy.stores.items():
+        for x, store in self._stores.items():
             with origin.within(device=store.variable.node.origin.device):
                 empty = np.zeros((size, *store.shape[1:]), x.dtype)
                 batch = ops.variable(empty, x.dtype, "batch", trainable=False)
@@ -172,14 +172,21 @@ class OnDevice(Source):
         self._advance = session.compile([], updates=self.updates)
         self._advance.warns_if_stale = False
 
-    def refill(self, table: Table, whole: Columns, size: int, gradually: bool) -> bool:
-        """Take other data of the same shapes, so that nothing is compiled again.
-
-        With `gradually`, its arrays are still read during the first pass.
-        """
-        if size != self.usual_size or not self._copy.refill(table, gradually):
+    def refill(self, table: Table, whole: Columns, size: int) -> bool:
+        """Take other data of the same shapes, so that nothing is compiled again."""
+        stores, columns = self._stores, table.columns
+        shapes = [[(x, data.shape) for x, data in part.items()] for part in (stores, columns)]
+        if size != self.usual_size or shapes[0] != shapes[1]:
             return False
+        for x, data in columns.items():
+            if data is not stores[x] and (isinstance(data, Resident) or not self._made_here):
+                return False
         _idle.discard(self)
+        with self.session.lock:
+            self.session.synchronize()
+            for x, store in stores.items() if self._made_here else ():
+                home = self.session.buffer_of(store)
+                deliver(home.device.backend, home.array, as_feed(x, columns[x]))
         self.table, self.whole = table, whole
         return True
 
@@ -187,18 +194,13 @@ class OnDevice(Source):
         assert self.table and self.length
         rows, size = self.table.rows, self.usual_size
         numbers = np.zeros(self._order.sizes, INT64)
-        numbers.reshape(-1)[:rows] = self._copy.places(order)
+        numbers.reshape(-1)[:rows] = np.arange(rows) if order is None else order
         self.session.write(
             {self._order: numbers, self._rows: numbers[first], self._next: first + 1}
         )
-        self._copy.send((first + 1) * size)
         self._advance()
-        step = first
-        while step < rows // size:
-            there = self._copy.send((step + 2) * size)  # a step gathers the batch after its own
-            steps = there // size - (there < rows) - step
-            yield self._sized(size)._replace(steps=steps)
-            step += steps
+        if first < rows // size:
+            yield self._sized(size)._replace(steps=rows // size - first)
         if rows % size and first < self.length:
             yield self._sized(rows % size)
 
@@ -210,18 +212,18 @@ class OnDevice(Source):
 
     def close(self, keep: bool) -> None:
         super().close(keep)
-        self._copy.forget_arrays()
-        if keep and self._copy.nbytes < self.session.devices[0].memory_limit_bytes // 8:
+        limit = self.session.devices[0].memory_limit_bytes if keep else 0
+        if sum(store.nbytes for store in self._stores.values()) < limit // 8:
             _idle.add(self)
         else:
             _idle.discard(self)
-            self._copy.stores = {}
+            self._stores = {}
 
     def _sized(self, size: int) -> Batch:
         """The graph no longer reads the fed tensors. These feeds only give their dims a size."""
         shapes = {
             x: np.broadcast_to(np.zeros((), x.dtype), (size, *store.shape[1:]))
-            for x, store in self._copy.stores.items()
+            for x, store in self._stores.items()
         }
         return Batch(size, self.whole | shapes)
 
@@ -324,3 +326,11 @@ def drop_idle(session: Session) -> None:
 def _on_host(session: Session, x: Tensor, data: Any, rows: Array | slice = slice(None)) -> Array:
     array = session.read([data.variable])[0] if isinstance(data, Resident) else data
     return as_array(x, array[rows] if array.ndim else array)
+
+
+def put_all(session: Session, columns: Columns) -> dict[Tensor, Resident]:
+    """The same data on the device, in the types of its tensors."""
+    return {
+        x: session.converted(c, x) if isinstance(c, Resident) else session.put(as_feed(x, c))
+        for x, c in columns.items()
+    }

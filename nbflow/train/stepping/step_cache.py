@@ -11,9 +11,8 @@ from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
 from nbflow.runtime.session import Session
 from nbflow.support.lru import recall
-from nbflow.train.data.device_copy import put_all
 from nbflow.train.data.forms import Batches, Columns, Table
-from nbflow.train.data.sources import Grouped, OnDevice, Source, drop_idle, open_source
+from nbflow.train.data.sources import Grouped, OnDevice, Source, drop_idle, open_source, put_all
 from nbflow.train.fit_plan import Position
 from nbflow.train.objective import Objective
 from nbflow.train.stepping.accumulation import Accumulating
@@ -51,9 +50,8 @@ class StepCache:
         self._tally: Tally | dict[str, Array] = {}
         """That of the step in use, or else what a checkpoint held."""
 
-    def open(self, inputs: FitInputs, at: Position, copy: bool, background: bool) -> None:
+    def open(self, inputs: FitInputs, at: Position, copy: bool) -> None:
         """Make `sources` ready. With `copy`, data that fits is copied to the device."""
-        gradually = not (background or inputs.callbacks)  # or else the arrays might change
         whole, size = put_all(self.session, inputs.feeds), at.plan.batch_size
         wanted = {"data": inputs.data}
         if inputs.validation is not None:
@@ -62,7 +60,7 @@ class StepCache:
             role: source
             for role, source in self.sources.items()
             if isinstance(source, OnDevice) and isinstance(table := wanted.get(role), Table)
-            if copy and size and source.refill(table, whole, size, gradually)
+            if copy and size and source.refill(table, whole, size)
         }
         drop_idle(self.session)
         with origin.inheriting(self._origin):
