@@ -28,6 +28,8 @@ class ArgumentError(DTypeError, GraphError):
 class SpellingError(NbflowError, AttributeError):
     """A name belongs to another library. The message gives nbflow's."""
 
+    remedy = ""
+
 
 class FeedError(NbflowError, ValueError):
     """A feed is missing, or does not fit its tensor."""

@@ -37,7 +37,7 @@ _SYNONYMS = {
     "scale": "scale_factor",
     "size": "kernel_size pool_size",
     "stride": "strides",
-    "tokens": "num_embeddings",
+    "tokens": "input_dim num_embeddings",
 }
 """For a parameter of nbflow's, other libraries' names for it."""
 
@@ -151,7 +151,13 @@ def no_such_name(
     problem = f"module {owner!r} has no attribute {name!r}"
     listed = (remedy for names, remedy in advice.items() if name in names.split())
     remedy = next(listed, None) or _nearest(name, known)
-    return SpellingError(_at_the_line(problem, remedy)) if remedy else AttributeError(problem)
+    return _misspelled(problem, remedy) if remedy else AttributeError(problem)
+
+
+def _misspelled(problem: str, remedy: str) -> SpellingError:
+    error = SpellingError(_at_the_line(problem, remedy))
+    error.remedy = remedy
+    return error
 
 
 class _Refused:
@@ -174,7 +180,7 @@ class _Refused:
     def _error(self, owner: type) -> SpellingError:
         public = next(cls for cls in owner.__mro__ if not cls.__name__.startswith("_"))
         problem = f"{public.__name__} has no attribute {self._name!r}"
-        return SpellingError(_at_the_line(problem, self._remedy))
+        return _misspelled(problem, self._remedy)
 
 
 def refusing(advice: Mapping[str, str]) -> Callable[[type[_Class]], type[_Class]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,9 @@ class Type(NamedTuple):
 
     shape: Shape
     dtype: DType
+
+    def __call__(self, *dtype: Any) -> NoReturn:
+        raise DTypeError('x.type only describes a tensor. To convert, write x.astype("float32").')
 
 
 _default_float = FLOAT32

@@ -34,6 +34,10 @@ FOREIGN_LAYERS = {
     "L1Loss": "Write nf.mean(abs(prediction - target)).",
     "BatchNorm1d BatchNorm2d BatchNormalization": "Write nn.BatchNorm(features).",
     "LayerNormalization": "Write nn.LayerNorm(features).",
+    "Dropout2d SpatialDropout2D": (
+        "nn.Dropout(keep_prob=1 - p) drops single elements. For whole channels, write "
+        "x * nf.dropout(nf.ones_like(x[:, :, :1, :1]), keep_prob=1 - p)."
+    ),
     "MaxPooling2D": "Write nn.MaxPool2D(size).",
     "AveragePooling2D": "Write nn.AvgPool2D(size).",
     "AdaptiveAvgPool2d GlobalAveragePooling2D": "Write nf.mean(x, (2, 3)).",

@@ -92,7 +92,11 @@ def _weights_used(result: Any, before: OlderThan) -> list[Variable]:
         "zero_grad": "Gradients are tensors of the graph, and do not add up. Leave this line out.",
         "compile fit evaluate predict": "Build a loss from net(x). nf.Trainer(loss, optimizer) "
         "then has fit, evaluate and predict.",
-        "summary": "print(net) lists its layers, and nf.draw(net(x)) draws them.",
+        "summary count_params": "print(net) lists its layers and counts their parameters, and "
+        "nf.draw(net(x)) draws them.",
+        "children named_children modules named_modules": "Layers are plain attributes, and a "
+        "Sequential can be looped over. net.variables() has every weight by its path.",
+        "apply": "For the first weights, give each layer init=, as in init=nn.he_normal.",
         "requires_grad_": "Use net.freeze() and net.unfreeze().",
         "register_buffer": "Keep an nf.variable(value, trainable=False) as an attribute.",
         "register_forward_hook": "nf.inspect(net(x)).outputs has the result of every layer, and "
@@ -270,6 +274,7 @@ class Sequential(Module):
     (3, (8, 2), (1, 8))
     """
 
+    @functools.partial(with_advice, advice={"name": "A model is named after its Python name."})
     def __init__(self, *layers: Any) -> None:
         if len(layers) == 1 and isinstance(layers[0], Iterable) and not callable(layers[0]):
             (given,) = layers

@@ -108,6 +108,7 @@ class CellWatcher(InCell, LiveFit):
     def after_a_cell(self) -> None:
         if self.cleared:  # the cell has been edited, and started no other fit
             self.screen.show()
+        self.screen.follow_the_page()
         if self.buttons and self.progress.status == "paused":  # a paused fit sends no news
             self.buttons.show_rate(self.trainer.learning_rate)
         super().after_a_cell()

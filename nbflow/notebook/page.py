@@ -45,6 +45,11 @@ def cell_id() -> str | None:
     return metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
 
 
+def identity() -> str | None:
+    """Tells apart the pages that run cells. A page that is loaded again has a new one."""
+    return request().get("header", {}).get("session") if cell_id() else None
+
+
 def widget_view(widget: Any) -> dict[str, Any]:
     """The part of an output that shows `widget`, for ipywidgets 7 and 8 alike."""
     return {_WIDGET: {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}}

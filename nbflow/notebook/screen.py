@@ -3,6 +3,7 @@
 Frames are updates of one display, so a saved notebook has the last as plain HTML. But a page that
 is reloaded gets no more of those updates. It does reconnect to widgets, so a run that lasts also
 has an empty one. When a second view of that appears, it takes over and hides the stale display.
+A page that was not saved before its reload has no such view, and is given one by its next cell.
 """
 
 from __future__ import annotations
@@ -41,6 +42,8 @@ class InPlace:
         self._frame: Bundle = {}
         self._mirror: Any = None
         self._views = 0
+        self._pages: set[str | None] = set()
+        """Those that have been given a view of the widget, or have made one themselves."""
 
     def __call__(self, frame: Bundle) -> None:
         first, self._frame = not self._frame, frame
@@ -61,6 +64,15 @@ class InPlace:
             self._show_widget()
         self._frames.display(self._marked(), raw=True)
 
+    def follow_the_page(self) -> None:
+        """Show the display in the cell that is running, if that cell's page has lost it."""
+        now = page.identity()
+        if self._mirror and now and now not in self._pages:
+            self._pages.add(now)
+            if self._views < len(self._pages):
+                self._display_widget()
+                self._frames.display(self._marked(), raw=True)
+
     def _close(self) -> None:
         """Leave no widget in the saved notebook but the controls, and no word of running."""
         nothing = {"text/html": ""}
@@ -78,7 +90,7 @@ class InPlace:
     def _show_widget(self) -> None:
         import ipywidgets
 
-        self._views = 0
+        self._views, self._pages = 0, {page.identity()}
         layout = {"display": "none", "margin": "0"}
         self._mirror = ipywidgets.HTML(_view_count=0, layout=layout)
         self._mirror.observe(self._count_views, "_view_count")
@@ -86,6 +98,9 @@ class InPlace:
         # Without controls there is no text, which nbval would expect of a faster run too.
         text = {"text/plain": "<Pause, Stop and the learning rate>"} if self._controls else {}
         self._view = page.widget_view(box) | text
+        self._display_widget()
+
+    def _display_widget(self) -> None:
         self._widget.display(self._view | {"text/html": _UNFINISHED}, raw=True)
         if self._on_page:
             self._stand_in.display(page.stand_in(_UNFINISHED), raw=True)

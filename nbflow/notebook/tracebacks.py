@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from types import TracebackType
@@ -10,10 +11,11 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from nbflow.ir.errors import NbflowError, NonFiniteError
+from nbflow.ir.errors import NbflowError, NonFiniteError, SpellingError
 from nbflow.viz.graph.drawing import draw
 
 _OF_THE_MAGIC = "nbflow.notebook.magic.magics"
+_FAILED_IMPORT = re.compile(r"(?:cannot import name|No module named) '([\w.]+)'")
 
 
 class _Handler:
@@ -32,6 +34,8 @@ class _Handler:
     ) -> None:
         if isinstance(error, NonFiniteError) and hasattr(error, "step"):
             display(draw(error))
+        if isinstance(error, ImportError) and (remedy := _remedy(error)):
+            error.add_note(remedy)
         entries = list(_entries(whole.tb_next))  # the first is IPython's, which runs the cell
         shown = _shortened(entries, error) if self.short else entries
         in_a_cell = any(_module(entry) == "__main__" for entry in shown)
@@ -55,6 +59,20 @@ def install(shell: InteractiveShell) -> None:
     handler = _Handler()
     shell.set_custom_exc((Exception, KeyboardInterrupt), handler)
     shell.register_magic_function(handler.switch, "line", "nbflow_traceback")
+
+
+def _remedy(error: ImportError) -> str:
+    """The advice for another library's name, which Python drops when it is an import that fails."""
+    found = _FAILED_IMPORT.match(str(error))
+    if not found or (error.name or "").partition(".")[0] != "nbflow":
+        return ""
+    path = found[1] if isinstance(error, ModuleNotFoundError) else f"{error.name}.{found[1]}"
+    owner, _, name = path.rpartition(".")
+    try:
+        getattr(sys.modules.get(owner), name)
+    except AttributeError as refusal:
+        return refusal.remedy if isinstance(refusal, SpellingError) else ""
+    return ""
 
 
 def _shortened(entries: list[TracebackType], error: BaseException) -> list[TracebackType]:

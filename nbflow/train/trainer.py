@@ -56,7 +56,12 @@ def _advised(method: _Method) -> _Method:
     return with_advice(method, _KERAS_ARGUMENTS)
 
 
-@refusing({"compile": "The loss, the optimiser and the metrics are the arguments of nf.Trainer."})
+@refusing(
+    {
+        "compile": "The loss, the optimiser and the metrics are the arguments of nf.Trainer.",
+        "save save_weights load_weights": "Use nf.save(path, trainer) and nf.load(path, trainer).",
+    }
+)
 class Trainer:
     """Lowers a scalar `loss`, or those of a list of `Phase`s, and records them with `metrics`.
 

@@ -16,7 +16,7 @@ _BAR, _MEMORY, _LANE = 24, 14, 52
 _LETTER = 6.0
 _LISTED = 6
 _IN_USE = "memory in use"
-_CODE = "text-align:left;font-family:monospace;overflow-wrap:anywhere"
+_CODE = "text-align:left;font-family:monospace;white-space:normal;overflow-wrap:anywhere"
 _COLOURS = {
     "forward": (palette.BLUE_FILL, palette.BLUE),
     "gradient": (palette.ORANGE_FILL, palette.ORANGE),
@@ -105,8 +105,8 @@ def _lane(device: str, events: Sequence[Event], scale: float, top: int) -> Itera
 def _table(rows: Sequence[Row]) -> str:
     total = sum(row.seconds for row in rows)
     body = "".join(
-        f"<tr><td>{show_seconds(row.seconds)}</td><td>{row.seconds / total:.0%}</td>"
-        f'<td>{show_bytes(row.nbytes)}</td><td style="{_CODE}">'
+        f'<tr style="white-space:nowrap"><td>{show_seconds(row.seconds)}</td>'
+        f'<td>{row.seconds / total:.0%}</td><td>{show_bytes(row.nbytes)}</td><td style="{_CODE}">'
         f"{_escaped(row.name)}</td></tr>"
         for row in rows[:_LISTED]
     )

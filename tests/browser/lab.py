@@ -94,9 +94,12 @@ class Notebook:
         self.command("docmanager:save")
         return nbformat.read(self.path, as_version=4)
 
-    def reload(self):
-        """Save, and load the page again. The kernel goes on, and may be busy."""
-        self.save()
+    def reload(self, save=True):
+        """Load the page again. The kernel goes on, and may be busy."""
+        if save:
+            self.save()
+        else:
+            self.page.once("dialog", lambda leave: leave.accept())
         self.page.reload()
         self.page.wait_for_function(f"{_KERNEL}?.connectionStatus === 'connected'")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")

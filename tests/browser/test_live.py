@@ -68,6 +68,10 @@ def test_a_background_fit_stays_live_after_a_reload_and_an_edit_of_its_cell(lab)
     notebook.reload()
     output.get_by_role("button", name="Pause").click()
     visible(output, "Paused ·").wait_for()
+    notebook.run_cell(1, "print('another cell')")
+    notebook.output(1).get_by_text("another cell").wait_for()
+    notebook.wait_until_idle()
+    assert notebook.output(1).inner_text().strip() == "another cell"
     output.get_by_role("button", name="Stop").click()
     visible(output, "Stopped ·").wait_for()
     assert visible(output, "Running ·").count() == 0
@@ -76,6 +80,23 @@ def test_a_background_fit_stays_live_after_a_reload_and_an_edit_of_its_cell(lab)
     notebook.reopen()  # what was saved is the frame from before the reload, and says so
     output.get_by_text("still running when the notebook was saved").wait_for()
     assert "model not found" not in output.inner_text()
+
+
+def test_a_background_fit_comes_back_to_a_page_that_was_reloaded_unsaved(lab):
+    fit = TRAINER + "history = trainer.fit(data, epochs=10**6, background=True)"
+    notebook = lab.open(START, MODEL, fit, "print('next')")
+    for number in range(3):
+        notebook.run_cell(number)
+    notebook.output(2).get_by_text("left").wait_for()
+    notebook.reload(save=False)
+    assert notebook.output(2).inner_text() == ""
+
+    notebook.run_cell(3)
+    output = notebook.output(3)
+    output.get_by_role("button", name="Stop").click()
+    visible(output, "Stopped ·").wait_for()
+    assert visible(output, "Running ·").count() == 0
+    assert f"step {notebook.evaluate('trainer.step'):,}/" in output.inner_text()
 
 
 def test_a_blocking_fit_shows_its_end_after_a_reload(lab):

@@ -14,7 +14,7 @@ LIMITS = "[device.memory_limit_bytes >> 20 for device in session.devices]"
 
 
 def test_a_slider_and_apply_change_the_limit_and_keep_the_weights(lab):
-    notebook = lab.open(START, "nf.device_panel()")
+    notebook = lab.open(START, "nf.device_panel()", width=560)
     notebook.run_all()
     panel = notebook.output(1)
     memory = panel.locator(".widget-slider", has_text="memory").locator(".noUi-handle")
@@ -23,6 +23,8 @@ def test_a_slider_and_apply_change_the_limit_and_keep_the_weights(lab):
         panel.get_by_text(f"{shown} MiB", exact=True).wait_for()
     panel.get_by_role("button", name="Apply").click()
     panel.get_by_text("limit 512 MiB").wait_for()
+    table = panel.locator("table")
+    assert table.evaluate("table => table.offsetWidth <= table.parentElement.clientWidth")
     assert notebook.evaluate(LIMITS) == [512]
     assert notebook.evaluate("float(nf.run(nf.min(w)))") == 7
 

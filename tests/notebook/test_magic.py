@@ -176,6 +176,8 @@ def test_a_feed_whose_meaning_is_plain_is_taken(shell, feeds):
         ("--feed {3: np.eye(4)}", UsageError, "keys of --feed are placeholders"),
         ("--feed {x: np.eye(5), y: range(5)}", nf.NbflowError, "(batch, 4)"),
         ("model --grads los", UsageError, "no tensor of that name"),
+        ("--grads los", UsageError, "Did you mean loss?"),
+        ("--grads", nf.FeedError, "after --feed"),
         ("--run loss", nf.FeedError, "x"),
     ],
 )

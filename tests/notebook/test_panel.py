@@ -148,6 +148,8 @@ def test_the_rest_stays_the_rest():
         controls(panel, "memory")[0].value = 256
         press(panel, "Apply")
         assert limits(session) == [256, whole - 256]
+        assert 'memory_limit_mb=[256, "rest"]' in html.unescape(press(panel, "Refresh"))
+        assert "cpu:1  the rest" in repr(panel)
 
 
 def test_an_older_panel_does_not_undo_a_newer_change():

@@ -56,3 +56,16 @@ def test_a_failed_fit_shows_its_first_bad_node_once(shell):
     outputs = shell.run(fit, fails=nf.NonFiniteError).outputs
     marked = [o for o in outputs if "first NaN or infinity" in o.data.get("text/html", "")]
     assert len(marked) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("from nbflow.nn import Linear", "Write nn.Dense("),
+        ("import nbflow.nn.functional as F", "Ops are functions of nf"),
+        ("from nbflow.utils.data import DataLoader", "Give Trainer.fit the arrays"),
+        ("from nbflow import layers", "are in nf.nn"),
+    ],
+)
+def test_an_import_of_another_librarys_name_gets_its_remedy(shell, line, remedy):
+    assert remedy in shell.run(line, fails=ImportError).stdout

@@ -51,6 +51,13 @@ REFUSED = [
     (lambda: nf.Variable([1.0]), "nf.variable"),
     (lambda: nf.placeholder("float32", (None, 3)), "shape first"),
     (lambda: nf.placeholder(np.ones((5, 3))), "example="),
+    (lambda: nf.datasets.FashionMNIST, r"fashion_mnist\(\) gives the arrays"),
+    (lambda: nn.Dropout2d, "whole channels"),
+    (lambda: nn.Sequential(nf.relu, name="net"), "Python name"),
+    (lambda: nn.Dense(2, 2).count_params(), "counts their parameters"),
+    (lambda: nn.Dense(2, 2).children(), "plain attributes"),
+    (lambda: nn.Dense(2, 2).apply(print), "init="),
+    (lambda: nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1)).save("a"), r"nf.save\(path"),
 ]
 
 
@@ -116,3 +123,9 @@ def test_refused_names_are_absent_for_introspection():
 def test_an_error_inside_a_function_is_not_taken_for_a_wrong_call():
     with pytest.raises(TypeError, match="of my own"):
         nn.Dense(2, 2, init=lambda *sizes: (_ for _ in ()).throw(TypeError("of my own")))
+
+
+def test_kerass_embedding_and_pytorchs_conversion():
+    assert nn.Embedding(input_dim=100, output_dim=8).weight.shape == (100, 8)
+    with pytest.raises(nf.DTypeError, match="astype"):
+        p().type(float)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 
 import pytest
 
@@ -86,6 +87,33 @@ def site(folder, *texts):
     for file, text in zip(files, texts, strict=True):
         file.write_bytes(text.encode())
     return read_site(files)
+
+
+def limits(config, *machine):
+    return [spec.memory_limit_bytes / MIB for spec in resolved(config, *machine)]
+
+
+def test_the_rest_is_what_the_others_leave_of_the_host_the_card_or_the_cap(tmp_path):
+    entry = VirtualDevices([1024, "rest", "rest"])
+    assert limits(DeviceConfig(entry)) == [1024, 7680, 7680]
+    assert limits(DeviceConfig(gpus=[entry]), cards(1))[:3] == [1024, 3584, 3584]
+    capped = site(tmp_path, "cpu_memory_mb = 2048\ngpu_memory_mb = 4096")
+    config = DeviceConfig(entry, gpus=[entry, VirtualDevices()])
+    assert limits(config, cards(2), capped) == [1024, 1024, 1024, 1024, 1024, 512, 512]
+    with pytest.raises(nf.DeviceError, match='leaves no "rest"'):
+        resolved(cpus(16384, "rest"))
+    with pytest.raises(nf.DeviceError, match="cpu_memory_mb = 2048"):
+        resolved(cpus(2048, "rest"), (), capped)
+
+
+def test_the_rest_is_copied_and_compared_but_not_written_for_tensorflow():
+    entry = VirtualDevices([1, "rest"])
+    assert pickle.loads(pickle.dumps(entry)) == entry != VirtualDevices([1, 0])
+    assert entry.replace(priority=[0, -1]).memory_limit_mb == (1, "rest")
+    assert entry.replace(memory_limit_mb=[1, 2]) == VirtualDevices([1, 2])
+    for write in (entry.to_bytes, entry.to_text, DeviceConfig(gpus=[entry]).to_config_proto):
+        with pytest.raises(nf.FormatError, match="only numbers"):
+            write()
 
 
 def test_a_user_can_lower_a_cap_but_not_raise_it(tmp_path):

@@ -127,3 +127,24 @@ def test_a_large_model_opens_only_as_far_as_fits_a_screen():
     picture = nf.draw(nf.mean(model(nf.placeholder(("batch", "time"), "int64"))))
     assert "layers.0: Embedding" in titles(picture) and "query: Dense" not in titles(picture)
     assert float(re.search(r'height="([\d.]+)pt', picture.svg)[1]) * 4 / 3 < 1080
+
+
+@pytest.mark.parametrize("depth", [None, 1, 2, 9])
+def test_one_repeat_leads_into_the_next(depth):
+    blocks = [Block() for _ in range(6)]
+    for block in blocks[:3]:
+        block.attend.causal = True
+    x = nf.placeholder(("batch", "time", 8), name="x")
+    picture = nf.draw(nf.mean(nf.nn.Sequential(*blocks)(x)), depth=depth)
+    assert picture.dot.count("Block x3") >= 2
+    reached = {box for box in picture.diagram.boxes if box.title == "x"}
+    for _ in picture.diagram.boxes:
+        reached |= {arrow.head for arrow in picture.diagram.arrows if arrow.tail in reached}
+    assert "mean" in {box.title for box in reached}
+
+
+def test_the_titles_of_frames_are_drawn_over_the_arrows():
+    svg = nf.draw(mlp()[0]).svg
+    for title in ("Sequential", "layers.0: Dense", "layers.2: Dense"):
+        assert sum(text.startswith(title) for text in texts(svg)) == 1
+        assert svg.index(f">{title}") > svg.rindex('class="edge"')

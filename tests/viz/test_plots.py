@@ -73,6 +73,14 @@ def test_layers_are_shown_over_time_and_side_by_side(runs, matplotlib):
         assert heights(across)[0] == list(getattr(measured[-1], field).values())
 
 
+def test_a_layer_without_a_gradient_keeps_its_place(matplotlib):
+    net = nf.nn.Sequential(nf.nn.Dense(2, 2), nf.relu, nf.nn.Dense(2, 1))
+    trainer = nf.Trainer(nf.sum(net(nf.zeros((1, 2)))), nf.optim.SGD(0.1), quiet=True)
+    across = nf.plot_gradients(trainer.fit(steps=2)).axes[-1]
+    low, high = across.get_xlim()
+    assert [tick for tick in across.get_xticks() if low <= tick <= high] == [1, 2]
+
+
 def test_histograms_are_of_the_step_nearest_to_the_one_asked_for(runs, matplotlib):
     axes = nf.plot_histograms(runs, step=12).axes
     assert [ax.get_title("left") for ax in axes] == [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from nbflow.ir.errors import GraphError, NbflowError
+from nbflow.ir.errors import FeedError, GraphError, NbflowError
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import explain, name_of
 from nbflow.ir.traversal import ordered
@@ -37,6 +38,8 @@ def cell_output(
     except (UsageError, NbflowError) as error:
         if flags.feed or flags.run or flags.grads:  # no traceback leads to the line of the flags
             headline, *rest = str(error).split("\n")
+            if isinstance(error, FeedError) and not flags.feed:
+                rest.append("Here the feeds go on the cell's first line, after --feed.")
             error.args = ("\n".join([headline, flags.place, *rest]),)
         raise
 
@@ -102,8 +105,12 @@ def _with_loss(tensors: list[Value], flags: Namespace, shell: InteractiveShell) 
     named = shell.user_ns.get(flags.loss)
     if isinstance(named, Tensor):
         return [named]
-    if flags.loss and flags.loss != flags.name:
-        raise UsageError(f"--grads {flags.loss}: the cell has no tensor of that name.")
+    if flags.loss:  # it may be the cell's name, but not if it looks like a slip for a scalar's
+        scalars = [name for x, name in bound(shell.user_ns, Tensor) if could_be_loss(x)]
+        near = difflib.get_close_matches(flags.loss, scalars, 1, cutoff=0.8)
+        if near or flags.loss != flags.name:
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise UsageError(f"--grads {flags.loss}: the cell has no tensor of that name.{hint}")
     if not any(map(could_be_loss, tensors)):
         remedy = "Add a line such as loss = nf.mean(...) to the cell, or leave out --grads."
         rule = "--grads shows the gradients of a scalar" + " that the cell builds" * (not tensors)

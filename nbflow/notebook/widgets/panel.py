@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import ipywidgets as widgets
 from IPython.core.getipython import get_ipython
@@ -37,9 +36,6 @@ _CHANGED = (
 
 _panels: deque[DevicePanel] = deque(maxlen=8)
 """The newest panels, which follow every change. Widgets are never collected, so they pile up."""
-
-_rests: WeakKeyDictionary[Setup, set[tuple[str, int]]] = WeakKeyDictionary()
-"""For a set-up that a panel made, the devices whose limit was given as "the rest"."""
 
 
 def device_panel(session: Session | None = None) -> DevicePanel:
@@ -94,7 +90,7 @@ class DevicePanel(widgets.VBox):
         if self._shown is not self._session.setup:
             self._shown = self._session.setup
             self._backend.value, self._precision.value = self._shown.backend, self._shown.precision
-            self._start_form(self._shown.config, _rests.get(self._shown, set()))
+            self._start_form(self._shown.config)
             self._status.value = ""
         self._report.value = panel_report.as_html(self._session, self._name)
 
@@ -112,7 +108,6 @@ class DevicePanel(widgets.VBox):
         self._session.configure(
             self._backend.value, self._form.config(), precision=self._precision.value
         )
-        _rests[self._session.setup] = self._form.rests()
         self.refresh()
         _refresh_all()
         return "Applied. The variables have kept their values."
@@ -123,7 +118,7 @@ class DevicePanel(widgets.VBox):
         return "Released. The variables wait on the host until the next step."
 
     def _change_backend(self) -> str:
-        self._start_form(self._form.config(), self._form.rests())
+        self._start_form(self._form.config())
         return _PENDING
 
     def _attempt(self, action: Callable[[], str | None]) -> None:
@@ -140,14 +135,14 @@ class DevicePanel(widgets.VBox):
             f'line-height:18px;margin:4px 0;{style}">{html.escape(text.strip())}</div>'
         )
 
-    def _start_form(self, config: DeviceConfig, rests: set[tuple[str, int]]) -> None:
+    def _start_form(self, config: DeviceConfig) -> None:
         setup, on_gpu = self._session.setup, self._backend.value == "gpu"
         visible = config.visible_gpus
         cards = [
             with_priority_range(card) if visible is None or card.number in visible else card
             for card in (find_cards() if on_gpu else ())
         ]
-        self._form = Form(config, cards, setup.host, setup.site, rests)
+        self._form = Form(config, cards, setup.host, setup.site)
         self._draw()
 
     def _draw(self) -> None:

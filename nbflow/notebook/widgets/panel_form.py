@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from nbflow.runtime.config.device_config import DeviceConfig
 from nbflow.runtime.config.host import Host
 from nbflow.runtime.config.resolution import Spec, resolve, thread_budget, usable_bytes
 from nbflow.runtime.config.site import Site
-from nbflow.runtime.config.virtual_devices import VirtualDevices
+from nbflow.runtime.config.virtual_devices import REST, VirtualDevices
 from nbflow.support.units import MIB, show_bytes
 
 _MOST_URGENT_CPU = -5
@@ -71,33 +71,21 @@ class Section:
         return sorted({mb for mb in ladder if mb <= self.most_mb} | {row.limit_mb or 1})
 
     def entry(self, with_priorities: bool) -> VirtualDevices:
-        given = [row.limit_mb for row in self.rows if row.limit_mb]
-        if len(self.rows) == 1 and not given and not with_priorities:
+        if len(self.rows) == 1 and not self.rows[0].limit_mb and not with_priorities:
             return VirtualDevices()
-        rest = max(1, (self.most_mb - sum(given)) // max(1, len(self.rows) - len(given)))
         priorities = [row.priority for row in self.rows if with_priorities]
-        return VirtualDevices([row.limit_mb or rest for row in self.rows], priorities)
+        return VirtualDevices([row.limit_mb or REST for row in self.rows], priorities)
 
 
 class Form:
     """An editable configuration, which changes only the parts of the original that are edited."""
 
-    def __init__(
-        self,
-        config: DeviceConfig,
-        cards: Sequence[Card],
-        host: Host,
-        site: Site,
-        rests: Container[tuple[str, int]] = (),
-    ) -> None:
+    def __init__(self, config: DeviceConfig, cards: Sequence[Card], host: Host, site: Site) -> None:
         specs = resolve(config, cards, host, site)
         self.sections = [
             _section(card, [spec for spec in specs if spec.card == card], host)
             for card in dict.fromkeys(spec.card for spec in specs)
         ]
-        for section in self.sections:
-            for at, row in enumerate(section.rows):
-                row.limit_mb = None if (section.title, at) in rests else row.limit_mb
         self.threads = thread_budget(config, host, site)
         self.most_threads = max(self.threads, thread_budget(DeviceConfig(), host, site))
         self.soft_placement = config.soft_placement
@@ -108,11 +96,6 @@ class Form:
         before = self.sections[: self.sections.index(section)] if section.card else []
         for number, row in enumerate(section.rows, sum(len(other.rows) for other in before)):
             yield f"{'gpu' if section.card else 'cpu'}:{number}", row
-
-    def rests(self) -> set[tuple[str, int]]:
-        """The devices that take what the others leave. A configuration has only their numbers."""
-        rows = ((s.title, at, row) for s in self.sections for at, row in enumerate(s.rows))
-        return {(title, at) for title, at, row in rows if row.limit_mb is None}
 
     def config(self) -> DeviceConfig:
         for row in (row for section in self.sections for row in section.rows):
@@ -141,7 +124,7 @@ def _section(card: Card | None, specs: list[Spec], host: Host) -> Section:
     most = usable_bytes(card.memory_bytes if card else host.memory_bytes, specs[0].cap)
     rows = [
         Row(
-            spec.memory_limit_bytes / MIB if spec.memory_limit_bytes < most else None,
+            None if spec.rest or spec.memory_limit_bytes >= most else spec.memory_limit_bytes / MIB,
             spec.priority,
             spec.part and round(spec.part[1] - spec.part[0], 9),
         )

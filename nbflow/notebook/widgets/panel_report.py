@@ -21,6 +21,7 @@ _CELL = "text-align:left;padding:2px 12px 2px 0;line-height:20px;white-space:now
 def as_code(session: Session, name: str) -> str:
     """A statement that gives the session called `name` this set-up."""
     config = f"nf.{session.config!r}".replace("VirtualDevices(", "nf.VirtualDevices(")
+    config = config.replace("'", '"')
     settings = [
         f'backend="{session.backend}"',
         f"config={config}",
@@ -34,6 +35,7 @@ def as_text(session: Session) -> str:
     lines = [f"Devices of the {session.backend} back end:"]
     for device in session.devices:
         limit = show_bytes(device.memory_limit_bytes) if device.spec.limited else "no limit"
+        limit = "the rest" if device.spec.rest else limit
         lines.append(f"  {device.name}  {limit}, priority {device.priority}")
     return "\n".join(lines)
 
@@ -64,7 +66,7 @@ def _rows(card: Card | None, devices: Sequence[Device], host_bytes: int) -> Iter
         yield [
             f"<b>{device.name}</b>",
             _bar([(live, _LIVE), (cached, _CACHED)], limit),
-            f"{_amount(live, 'live', _LIVE)} {_amount(cached, 'cached', _CACHED)}",
+            _wrapping(_amount(live, "live", _LIVE), _amount(cached, "cached", _CACHED)),
             f"{'limit' if device.spec.limited else 'of'} {show_bytes(limit)}",
             f"priority {device.priority}" * bool(device.priority),
         ]
@@ -74,7 +76,7 @@ def _rows(card: Card | None, devices: Sequence[Device], host_bytes: int) -> Iter
     yield [
         f"card {card.number}" if card else "process",
         _bar([(outside, _OUTSIDE)], total),
-        _amount(outside, "outside the pools", _OUTSIDE),
+        _wrapping(_amount(outside, "", _OUTSIDE), "outside the pools"),
         f"of {show_bytes(total)}",
         "",
     ]
@@ -84,8 +86,14 @@ def _cell(content: str) -> str:
     return f'<td style="{_CELL}">{content}</td>'
 
 
+def _wrapping(*parts: str) -> str:
+    """Parts between which a line may break, so that a narrow cell has room for the limits."""
+    whole = (f'<span style="white-space:nowrap">{part}</span>' for part in parts)
+    return f'<div style="white-space:normal">{" ".join(whole)}</div>'
+
+
 def _amount(nbytes: int, what: str, colour: str) -> str:
-    return f'<span style="color:{colour}">&#9632;</span> {show_bytes(nbytes)} {what}&nbsp;'
+    return f'<span style="color:{colour}">&#9632;</span> {show_bytes(nbytes)} {what}'
 
 
 def _bar(parts: Sequence[tuple[int, str]], total: int) -> str:

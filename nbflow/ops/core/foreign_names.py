@@ -76,5 +76,8 @@ FOREIGN_NAMES = {
     "keras layers Sequential Model Module": "Layers and models are in nf.nn.",
     "optimizers Adam SGD": "Optimisers are in nf.optim.",
     "callbacks": "Callbacks are classes of nf, such as nf.EarlyStopping and nf.Checkpoint.",
-    "utils data DataLoader": "Give Trainer.fit the arrays and a batch_size, or any iterable.",
+    "utils data DataLoader": (
+        "Give Trainer.fit the arrays and a batch_size, or any iterable. Labels stay whole numbers: "
+        "the losses need no one-hot rows."
+    ),
 }

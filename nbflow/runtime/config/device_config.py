@@ -12,7 +12,7 @@ import numpy as np
 
 from nbflow.ir.errors import DeviceError
 from nbflow.runtime.config import config_proto
-from nbflow.runtime.config.virtual_devices import VirtualDevices
+from nbflow.runtime.config.virtual_devices import REST, VirtualDevices
 
 MOST_DEVICES = 256
 """On one card, or on the CPU."""
@@ -131,7 +131,7 @@ def _check_entries(field: str, entries: Sequence[VirtualDevices]) -> None:
                 f"{field} has {len(entry.memory_limit_mb)} limits, but the most is {MOST_DEVICES}."
             )
         for limit in entry.memory_limit_mb:
-            if not 0 < limit < math.inf:
+            if limit != REST and not 0 < limit < math.inf:
                 raise DeviceError(
                     f"A memory limit must be a positive, finite number of MiB, but {field} has "
                     f"{limit:g}. For one device with all the memory, give no limits."

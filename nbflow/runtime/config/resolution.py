@@ -10,7 +10,7 @@ from nbflow.ir.errors import DeviceError
 from nbflow.runtime.config.device_config import DeviceConfig, check_one_entry_each
 from nbflow.runtime.config.host import Host
 from nbflow.runtime.config.site import Cap, Site
-from nbflow.runtime.config.virtual_devices import VirtualDevices
+from nbflow.runtime.config.virtual_devices import REST, VirtualDevices
 from nbflow.support.units import MIB, show_bytes
 
 
@@ -28,6 +28,8 @@ class Spec(NamedTuple):
     threads: int = 0
     cap: Cap | None = None
     """On the memory of all devices of its kind, in all of the user's processes."""
+    rest: bool = False
+    """Its limit is a part of what the other devices leave."""
 
 
 def resolve(config: DeviceConfig, cards: Sequence[Card], host: Host, site: Site) -> list[Spec]:
@@ -66,7 +68,8 @@ def _visible(config: DeviceConfig, cards: Sequence[Card]) -> list[Card]:
 def _cpus(config: DeviceConfig, host: Host, site: Site) -> list[Spec]:
     cap = site.cpu_memory_mb
     if config.cpu and config.cpu.memory_limit_mb:
-        specs = _numbered("cpu", _split(config.cpu, host.memory_bytes, "the host"), cap)
+        parts = _split(config.cpu, host.memory_bytes, "the host", _part_of(cap, [config.cpu]))
+        specs = _numbered("cpu", parts, cap)
         _check_cap(specs, cap)
     else:
         whole = Spec("", usable_bytes(host.memory_bytes, cap), limited=cap is not None)
@@ -77,18 +80,17 @@ def _cpus(config: DeviceConfig, host: Host, site: Site) -> list[Spec]:
 
 def _gpus(config: DeviceConfig, cards: list[Card], cap: Cap | None) -> list[Spec]:
     entries: Sequence[VirtualDevices | None] = config.gpus or [None for _ in cards]
-    limits = [entry.memory_limit_mb if entry else () for entry in entries]
+    allowed = _part_of(cap, entries)
     found: list[tuple[int, Spec]] = []
     for card, entry in zip(cards, entries, strict=True):
         if entry and entry.memory_limit_mb:
             _check_priorities(entry, card)
-            parts = _split(entry, card.memory_bytes, f"card {card.number} ({card.name})")
+            parts = _split(entry, card.memory_bytes, f"card {card.number} ({card.name})", allowed)
         else:
             count = config.devices_per_gpu or 1
             nbytes = int(card.memory_bytes * (config.memory_fraction or 1))
-            if cap and not config.memory_fraction:  # whole cards share what the others leave
-                left = int((cap.value - sum(map(sum, limits))) * MIB)
-                nbytes = min(nbytes, max(left // limits.count(()), count))
+            if allowed is not None and not config.memory_fraction:
+                nbytes = min(nbytes, max(allowed, count))
             limit = nbytes // count
             parts = [(0, Spec("", limit, limited=limit < card.memory_bytes))] * count
         found += [(ordinal, spec._replace(card=card)) for ordinal, spec in parts]
@@ -97,17 +99,36 @@ def _gpus(config: DeviceConfig, cards: list[Card], cap: Cap | None) -> list[Spec
     return _with_shares(specs, config.gpu_shares) if specs and config.gpu_shares else specs
 
 
-def _split(entry: VirtualDevices, present: int, owner: str) -> list[tuple[int, Spec]]:
-    """The devices of an entry with limits, each with its ordinal."""
-    limits = [int(limit * MIB) for limit in entry.memory_limit_mb]
-    if sum(limits) > present:
+def _part_of(cap: Cap | None, entries: Sequence[VirtualDevices | None]) -> int | None:
+    """The bytes that a cap leaves for each whole card, and each device whose limit is "rest"."""
+    if cap is None:
+        return None
+    limits = [limit for entry in entries for limit in (entry and entry.memory_limit_mb) or [REST]]
+    given = sum(int(limit * MIB) for limit in limits if limit != REST)
+    return (int(cap.value * MIB) - given) // max(1, limits.count(REST))
+
+
+def _split(
+    entry: VirtualDevices, present: int, owner: str, allowed: int | None
+) -> list[tuple[int, Spec]]:
+    """The devices of an entry with limits, each with its ordinal. `allowed` caps each "rest"."""
+    limits = entry.memory_limit_mb
+    given, rests = sum(int(mb * MIB) for mb in limits if mb != REST), limits.count(REST)
+    if given + rests > present:
+        problem = "is more than" if given > present else 'leaves no "rest" of'
         raise DeviceError(
-            f"The memory limits add up to {show_bytes(sum(limits))}, which is more than the "
+            f"The memory limits add up to {show_bytes(given)}, which {problem} the "
             f"{show_bytes(present)} that {owner} has."
         )
+    rest = (present - given) // max(1, rests)
+    if allowed is not None:
+        rest = min(rest, max(allowed, 1))  # if the cap leaves nothing, its own check refuses
     zeros = [0] * len(limits)
     rows = zip(entry.device_ordinal or zeros, limits, entry.priority or zeros, strict=True)
-    return [(ordinal, Spec("", limit, priority, limited=True)) for ordinal, limit, priority in rows]
+    return [
+        (ordinal, Spec("", rest if mb == REST else int(mb * MIB), priority, True, rest=mb == REST))
+        for ordinal, mb, priority in rows
+    ]
 
 
 def _numbered(kind: str, found: list[tuple[int, Spec]], cap: Cap | None) -> list[Spec]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import numbers
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO, Any, Final, Literal
 
 import numpy as np
 
@@ -16,10 +16,14 @@ _FIELDS = ("memory_limit_mb", "priority", "device_ordinal")
 
 _LONGEST_MESSAGE = 1 << 20
 
+REST: Final = "rest"
+Limit = float | Literal["rest"]
+
 
 class VirtualDevices:
     """One virtual device for each limit, in MiB; no limits mean one device with all the memory.
 
+    Devices whose limit is "rest" get equal parts of what the others leave, on whatever machine.
     A lower `priority` is more urgent. `device_ordinal` is a key that sorts the devices before they
     are numbered. The message holds whatever the wire can hold, and `DeviceConfig` validates it.
 
@@ -27,22 +31,33 @@ class VirtualDevices:
     (0, -1)
     """
 
-    __slots__ = ("_message",)
+    __slots__ = ("_message", "_rests")
 
     def __init__(
         self,
-        memory_limit_mb: Iterable[float] | float = (),
+        memory_limit_mb: Iterable[Limit] | Limit = (),
         priority: Iterable[int] | int = (),
         device_ordinal: Iterable[int] | int = (),
     ) -> None:
         self._message = wire.message_class("VirtualDevices")()
         for name, given in zip(_FIELDS, (memory_limit_mb, priority, device_ordinal), strict=True):
-            _fill(self._message, name, given)
+            self._set(name, given)
+
+    def _set(self, name: str, given: Any) -> None:
+        listed = np.iterable(given) and not isinstance(given, str | bytes)
+        values = list(given) if listed else [given]
+        if name == "memory_limit_mb":  # the wire has only numbers, so "rest" is kept beside it
+            self._rests = frozenset(
+                at for at, value in enumerate(values) if isinstance(value, str) and value == REST
+            )
+            values = [0 if at in self._rests else value for at, value in enumerate(values)]
+        _fill(self._message, name, values)
 
     @property
-    def memory_limit_mb(self) -> tuple[float, ...]:
+    def memory_limit_mb(self) -> tuple[Limit, ...]:
         """The limits, rounded to float32 as on the wire."""
-        return tuple(self._message.memory_limit_mb)
+        limits = enumerate(self._message.memory_limit_mb)
+        return tuple(REST if at in self._rests else limit for at, limit in limits)
 
     @property
     def priority(self) -> tuple[int, ...]:
@@ -54,16 +69,33 @@ class VirtualDevices:
 
     def replace(self, **changes: Any) -> VirtualDevices:
         """A copy with other values in some fields. Fields unknown to nbflow are kept."""
-        copy = self.from_bytes(self.to_bytes())
+        copy = self._from_state(*self._state())
         for name, given in changes.items():
             if name not in _FIELDS:
                 raise TypeError(f"VirtualDevices has no field {name}, only {', '.join(_FIELDS)}.")
-            _fill(copy._message, name, given)
+            copy._set(name, given)
         return copy
+
+    def _state(self) -> tuple[bytes, frozenset[int]]:
+        return bytes(self._message.SerializeToString(deterministic=True)), self._rests
+
+    @classmethod
+    def _from_state(cls, data: bytes, rests: frozenset[int]) -> VirtualDevices:
+        restored = cls.from_bytes(data)
+        restored._rests = rests
+        return restored
+
+    def _for_the_wire(self) -> Any:
+        if self._rests:
+            raise FormatError(
+                f'TensorFlow\'s formats hold only numbers, but {self!r} has "rest". '
+                "Give that device a limit in MiB."
+            )
+        return self._message
 
     def to_bytes(self) -> bytes:
         """The binary wire format."""
-        return bytes(self._message.SerializeToString(deterministic=True))
+        return bytes(self._for_the_wire().SerializeToString(deterministic=True))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> VirtualDevices:
@@ -76,7 +108,7 @@ class VirtualDevices:
         """The protobuf text format, on one line."""
         from google.protobuf import text_format
 
-        return str(text_format.MessageToString(self._message, as_one_line=True))
+        return str(text_format.MessageToString(self._for_the_wire(), as_one_line=True))
 
     @classmethod
     def from_text(cls, text: str) -> VirtualDevices:
@@ -95,7 +127,7 @@ class VirtualDevices:
         from google.protobuf import proto
 
         framed = io.BytesIO()
-        proto.serialize_length_prefixed(self._message, framed)
+        proto.serialize_length_prefixed(self._for_the_wire(), framed)
         file.write(framed.getvalue())
 
     @classmethod
@@ -111,13 +143,13 @@ class VirtualDevices:
         return None if parsed._message is None else parsed
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, VirtualDevices) and self.to_bytes() == other.to_bytes()
+        return isinstance(other, VirtualDevices) and self._state() == other._state()
 
     def __hash__(self) -> int:
-        return hash(self.to_bytes())
+        return hash(self._state())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_bytes, (self.to_bytes(),)
+        return self._from_state, self._state()
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in _FIELDS}
@@ -143,13 +175,12 @@ class _Reader:
         return data
 
 
-def _fill(message: Any, name: str, given: Any) -> None:
+def _fill(message: Any, name: str, values: list[Any]) -> None:
     kind, convert, expected = (
-        (numbers.Real, float, "numbers of MiB")
+        (numbers.Real, float, '"rest" or numbers of MiB')
         if name == "memory_limit_mb"
         else (numbers.Integral, int, "whole numbers of 32 bits")
     )
-    values = list(given) if np.iterable(given) and not isinstance(given, str | bytes) else [given]
     for value in values:
         number = isinstance(value, kind) and not isinstance(value, bool)
         if not number or (convert is int and not -(2**31) <= value < 2**31):
@@ -157,6 +188,8 @@ def _fill(message: Any, name: str, given: Any) -> None:
     getattr(message, name)[:] = map(convert, values)
 
 
-def _shortest(limit: float) -> float:
+def _shortest(limit: Limit) -> Limit:
     """The shortest number that rounds to the same float32."""
+    if limit == REST:
+        return limit
     return int(limit) if limit.is_integer() else float(str(np.float32(limit)))

@@ -78,7 +78,8 @@ class Diagram:
         """The items that are in sight themselves."""
         self._rounds: dict[Item, dict[Block, int]] = defaultdict(dict)
         self._asides: set[Box] = set()
-        self._hidden: set[Item] = set()
+        self._hidden: dict[Item, set[Block]] = defaultdict(set)
+        """For an item in a round that is not shown, the repeats that hide it."""
         self.top = self._frame(root)
         self._connect(root)
         self._thin_out_asides()
@@ -140,7 +141,7 @@ class Diagram:
             for item, twin in zip(own, itertools.cycle(sources)):
                 if item is not twin and item.role == twin.role:
                     self.box_of[item] = self.box_of[twin]
-                    self._hidden.add(item)
+                    self._hidden[item].add(repeat)
                     if item.what != twin.what:  # a plain number that changes from round to round
                         _replace_text(self.box_of[twin], twin.what, "…")
             working = [item for item in round_.items() if not item.is_source]
@@ -148,7 +149,7 @@ class Diagram:
                 twin = twins[at % len(twins)]
                 box = self.box_of[item] = self.box_of[twin]
                 if item is not twin:
-                    self._hidden.add(item)
+                    self._hidden[item].add(repeat)
                 self._rounds[item][repeat] = (number * len(working) + at) // len(twins)
                 box.fetched |= item.fetched and twin in self.own
                 if item.what != twin.what:  # the plain number in it changes from round to round
@@ -157,16 +158,21 @@ class Diagram:
 
     def _connect(self, root: Block) -> None:
         carried: dict[tuple[Box, Box, Flow], dict[object, Link]] = defaultdict(dict)
+        between_repeats: dict[tuple[Box, Box, Flow], dict[object, Link]] = {}
         for item in root.items():
             for at, link in enumerate(item.links):
                 tail, head = self.box_of.get(link.source), self.box_of.get(item)
                 flow = "next" if self._crosses_rounds(link.source, item) else link.flow
                 if flow == "data" and item in self._hidden and link.source in self._hidden:
-                    continue  # the round that is shown has this arrow
+                    # The round that is shown has this arrow, unless it leads to another repeat.
+                    apart = self._hidden[item].isdisjoint(self._hidden[link.source])
+                    if apart and tail and head and tail is not head:
+                        between_repeats[tail, head, flow] = {at: link}
+                    continue
                 if tail and head and (tail is not head or (flow == "next" and item in self.own)):
                     what = link.source if link.value is None else link.value
                     carried[tail, head, flow].setdefault(at if head.role == "op" else what, link)
-        for (tail, head, flow), found in carried.items():
+        for (tail, head, flow), found in (between_repeats | carried).items():
             links = list(found.values())
             if head.role == "op" and tail.role != "block" and flow == "data":
                 self.arrows += [Arrow(tail, head, _label(tail, [link])) for link in links[:2]]

@@ -21,6 +21,10 @@ REPAIR = (
     "also needs apt-get install libglib2.0-0 libxrender1 libxext6 libexpat1."
 )
 
+_FRAME = re.compile(
+    r'(class="cluster">(?:(?!</g>).)*?<path fill="(#\w+)"[^>]*>\n)(.*?)(?=</a>)', re.S
+)
+
 _CHILD = """
 import sys, pygraphviz
 graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
@@ -48,4 +52,16 @@ def render(dot: str, form: str, options: str = "") -> bytes:
 def render_svg(dot: str) -> str:
     """The `<svg>` element, without the comments and titles that only repeat ids."""
     svg = render(dot, "svg").decode()
-    return re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", svg[svg.index("<svg") :])
+    svg = re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", svg[svg.index("<svg") :])
+    return _titles_in_front(svg)
+
+
+def _titles_in_front(svg: str) -> str:
+    """Graphviz lets arrows strike through frames' titles. These are drawn last, with a margin."""
+    titles = "".join(
+        f'<g stroke="{fill}" stroke-width="5" stroke-linejoin="round" paint-order="stroke" '
+        f'pointer-events="none">{title}</g>\n'
+        for _, fill, title in _FRAME.findall(svg)
+    )
+    drawing, end, rest = _FRAME.sub(r"\1", svg).rpartition("</g>")
+    return drawing + titles + end + rest

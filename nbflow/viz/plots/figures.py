@@ -132,6 +132,7 @@ def _plot_layers(runs: Mapping[str, History], field: str, title: str) -> Figure:
     figure, (*over_time, across) = _grid(len(runs) + 1)
     _make_logarithmic(across)
     shades = charts.colours(len(runs))
+    layers = max(len(getattr(history.statistics[-1], field)) for history in runs.values())
     short = dict(zip(runs, charts.shortened(list(runs), 28 - len(title)), strict=True))
     for ax, (label, history), colour in zip(over_time, runs.items(), shades, strict=True):
         heading = title if len(runs) == 1 else f"{title}: {short[label]}"
@@ -142,7 +143,8 @@ def _plot_layers(runs: Mapping[str, History], field: str, title: str) -> Figure:
         values = charts.positive(list(last.values()))
         across.plot(range(1, len(last) + 1), values, "o-", color=colour, ms=4, label=_plain(label))
     across.set_xlabel("layer, from input to output")
-    across.locator_params(axis="x", integer=True)
+    across.set_xlim(0.5, max(layers, 1) + 0.5)  # zeros too
+    across.locator_params(axis="x", integer=True, min_n_ticks=1)
     across.set_title("at the last measurement", loc="left")
     if len(runs) > 1:
         _legend_under(figure, across)
