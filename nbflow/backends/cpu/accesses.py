@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -61,8 +62,13 @@ def _parts(text: FunctionText, index: Index, point: Point) -> tuple[Reg, int, Re
         if register is not None:
             start = _plus(text, start, text.value(f"mul nsw {register}, {times}"))
         if term == point.axis and point.lanes > 1:
-            spread = _plus(text, spread, vector([n * times for n in range(point.lanes)], INT64))
+            spread = _plus(text, spread, _ramp(times, point.lanes))
     return start, constant, spread
+
+
+@functools.lru_cache(256)
+def _ramp(step: int, lanes: int) -> Reg:
+    return vector([n * step for n in range(lanes)], INT64)
 
 
 def _quotient(text: FunctionText, term: Quotient, point: Point) -> Reg:
@@ -75,6 +81,8 @@ def _quotient(text: FunctionText, term: Quotient, point: Point) -> Reg:
 def _plus(text: FunctionText, a: Reg | None, b: Reg) -> Reg:
     if a is None or a.text == "0":
         return b
+    if a.lanes == b.lanes and b.text != "0":  # the most common instruction, so it skips `compute`
+        return text.value(f"add {a}, {b.text}", INT64, a.lanes)
     return a if b.text == "0" else compute(text, lambda x, y: x + y, a, b)
 
 

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from nbflow.backends.cpu import engine
-from nbflow.backends.cpu.jit import Library, object_code
-from nbflow.backends.cpu.llvm_text import FunctionText
-from nbflow.backends.cpu.primitives import calls_library
-from nbflow.backends.cpu.printer import print_kernel
+from nbflow.backends.cpu.functions import ROW_SLOTS, compiled, compiling_ahead, printed
+from nbflow.backends.cpu.jit import Library
 from nbflow.backends.cpu.processor import Processor, host_processor
-from nbflow.backends.cpu.scatter import print_scatter
 from nbflow.backends.cpu.target import CpuTarget
-from nbflow.backends.cpu.tiling import choose_tiling, cost
 from nbflow.backends.host_memory import HostMemory
 from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, Repeat, Scatter, Task
-from nbflow.ir.types import Array, DType
-from nbflow.support.lru import recall
+from nbflow.ir.types import Array
 
 _CHUNK_SLOTS = 12_000
 """The least work, about 2 us, that is worth handing to another thread."""
@@ -29,26 +22,8 @@ _CHUNK_SLOTS = 12_000
 _LONG_SLOTS = 150_000_000
 """About 25 ms. A segment that is estimated to take longer can be stopped on its way."""
 
-_LIBRARY_SLOTS = 100
-"""What one call of the C library takes, such as `pow` of one element."""
-
-_ROW_SLOTS = 40
-"""The fixed cost of a row of the engine's table, or of a row that a scatter writes."""
-
 _CHUNKS_PER_THREAD = 8
 _COPY_PIECE = 32 * 1024
-_MOST_KEPT = 1024
-
-
-class _Compiled(NamedTuple):
-    name: str
-    code: bytes
-    tiles: int
-    slots: float
-
-
-_kept: dict[Hashable, _Compiled] = {}
-"""Recent kernels, the least recently used first."""
 
 
 class CpuBackend(HostMemory):
@@ -67,39 +42,14 @@ class CpuBackend(HostMemory):
     def source(self, task: Task) -> str | None:
         if not isinstance(task, Launch | Scatter):
             return None
-        return _printed(task, self._processor)[0].module("kernel")
+        return printed(task, self._processor)[0].module("kernel")
 
     def load(self, tasks: Sequence[Task], arrays: Mapping[Buffer, Array]) -> Segment:
         engine.library()  # kernels link against it
         writer = _TableWriter(self._processor, self._pool.threads, arrays)
-        long = writer.write(tasks) > _LONG_SLOTS
+        with compiling_ahead(tasks, self._processor, self._pool.threads - 1):
+            long = writer.write(tasks) > _LONG_SLOTS
         return writer.table.finish(Library(writer.objects.values()), self._pool, long=long)
-
-
-def _form(task: Scatter) -> tuple[DType, int, int, int, bool]:
-    """All that a scatter's code depends on."""
-    height = task.table.shape[0]
-    return task.table.dtype, height, task.table.size // height, task.rows.size, task.add
-
-
-def _printed(task: Launch | Scatter, processor: Processor) -> tuple[FunctionText, int, float]:
-    """The function of a task, its number of tiles, and its estimated cost."""
-    if isinstance(task, Scatter):
-        return print_scatter(*_form(task)), 1, task.rows.size * _ROW_SLOTS + task.updates.size
-    kernel = task.kernel
-    tiling = choose_tiling(kernel, processor)
-    calls = sum(
-        sum(map(calls_library, once)) + kernel.width * sum(map(calls_library, loop))
-        for once, loop in kernel.phases
-    )
-    slots = cost(kernel, tiling) + _LIBRARY_SLOTS * calls * kernel.rows
-    return print_kernel(kernel, tiling), tiling.steps(kernel.outer), slots
-
-
-def _compiled(task: Launch | Scatter, processor: Processor) -> _Compiled:
-    text, tiles, slots = _printed(task, processor)
-    name = "kernel_" + hashlib.sha256(text.module("").encode()).hexdigest()[:24]
-    return _Compiled(name, object_code(text.module(name), processor), tiles, slots)
 
 
 class _TableWriter:
@@ -116,9 +66,9 @@ class _TableWriter:
         table = self.table
         match task:
             case Launch():
-                return self._call(task, task.kernel.key, task.kernel.buffers)
+                return self._call(task, task.kernel.buffers)
             case Scatter():
-                return self._call(task, _form(task), task.reads)
+                return self._call(task, task.reads)
             case Commit(status=status):
                 abort = table.call("if_faulted", [self._address(status)])
                 self.write(task.launches)
@@ -132,7 +82,7 @@ class _TableWriter:
                 first = len(table)
                 slots = self.write(body)
                 table.jump(table.call("again", [0], count), first)
-                return count * (slots + _ROW_SLOTS)
+                return count * (slots + ROW_SLOTS)
         assert isinstance(task, Branch)
         skip_first = table.call("if_false", [self._address(task.predicate)])
         slots = self.write(task.if_true)
@@ -142,12 +92,10 @@ class _TableWriter:
         table.jump(skip_second, len(table))
         return slots
 
-    def _call(self, task: Launch | Scatter, key: Hashable, buffers: list[Buffer]) -> float:
-        processor = self._processor
-        compiled = recall(_kept, (key, processor), lambda: _compiled(task, processor), _MOST_KEPT)
-        self.objects[compiled.name] = compiled.code
-        addresses = list(map(self._address, buffers))
-        return self._row(compiled.name, addresses, compiled.tiles, compiled.slots)
+    def _call(self, task: Launch | Scatter, buffers: list[Buffer]) -> float:
+        name, code, tiles, slots = compiled(task, self._processor)
+        self.objects[name] = code
+        return self._row(name, list(map(self._address, buffers)), tiles, slots)
 
     def _copy(self, task: Copy) -> float:
         pieces = [
@@ -164,7 +112,7 @@ class _TableWriter:
     def _row(self, function: str, args: list[int], tiles: int, slots: float) -> float:
         chunks = self._chunks(tiles, slots)
         self.table.call(function, args, tiles, chunks)
-        return _ROW_SLOTS + slots / min(chunks, self._threads)
+        return ROW_SLOTS + slots / min(chunks, self._threads)
 
     def _chunks(self, tiles: int, slots: float) -> int:
         most = min(tiles, int(slots // _CHUNK_SLOTS), self._threads * _CHUNKS_PER_THREAD)

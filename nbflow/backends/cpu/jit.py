@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import ctypes
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
@@ -22,7 +23,8 @@ def _new_machine(processor: Processor) -> llvm.TargetMachine:
     return target.create_target_machine(processor.name, processor.features, opt=2, jit=True)
 
 
-_shared_machine = functools.cache(_new_machine)
+_idle_machines: defaultdict[Processor, list[llvm.TargetMachine]] = defaultdict(list)
+"""A machine serves one thread at a time."""
 
 
 def _new_context() -> llvm.ContextRef:
@@ -34,19 +36,41 @@ def _new_context() -> llvm.ContextRef:
 
 
 def object_code(source: str, processor: Processor) -> bytes:
-    """An object file for an LLVM module."""
+    """An object file for an LLVM module. Several threads can compile at once."""
 
     def build() -> bytes:
-        machine = _shared_machine(processor)
+        idle = _idle_machines[processor]
+        try:
+            machine = idle.pop()
+        except IndexError:
+            machine = _new_machine(processor)
         # The layout also says how symbols are spelled: macOS puts "_" before each.
         header = (
             f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
         )
         with llvm.parse_assembly(header + source, _new_context()) as module:
             module.verify()
-            return bytes(machine.emit_object(module))
+            code = _emit_object(machine, module)
+        idle.append(machine)
+        return code
 
     return code_cache.cached(f"{llvm.llvm_version_info} {processor}\n{source}", build)
+
+
+def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`machine.emit_object(module)`, without the one lock that llvmlite holds for every call.
+
+    LLVM needs none where threads share neither a machine nor a context.
+    """
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 class Library:

@@ -46,10 +46,11 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
     lanes = lanes_for(kernel, processor)
     # The side whose axis is fastest in the result also gives plain stores.
     columns = max((0, 1), key=lambda s: (own[s][-1].size > lanes // 2, own[s][-1].number))
-    # A large factor that would have to be transposed is better streamed past a copy of a small one.
+    # A large factor that would have to be transposed is better streamed past a copy of a small one,
+    # unless its own copy serves many times.
     wide, narrow = own[columns], own[1 - columns]
     across = all(product.args[columns].payload.address.stride(axis) != 1 for axis in wide)
-    if across and narrow[-1].size >= lanes and count(wide) >= _MUCH_LARGER * count(narrow):
+    if across and narrow[-1].size >= lanes and count(wide) >= _MUCH_LARGER * times * count(narrow):
         columns = 1 - columns
     copies = []
     for side in (columns, 1 - columns):
@@ -57,10 +58,9 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
         address, size = factor.payload.address, factor.dtype.itemsize
         contiguous = any(address.stride(a) == 1 and a.size > lanes // 2 for a in own[side])
         gap = step(address, kernel.inner[-1]) * size if kernel.inner else 0
-        crowded = contiguous and (
-            _crowded(gap, kernel.width, reuse)
-            or (side == columns and _sparse(gap, kernel.width, reuse))
-        )
+        needed = _WORTH_COMPACTING if side == columns else _ALWAYS_WORTH_COMPACTING
+        sparse = reuse >= needed and _sparse(gap, kernel.width)
+        crowded = contiguous and (sparse or _crowded(gap, kernel.width, reuse))
         if crowded or (side == columns and not contiguous and reuse >= _WORTH_TRANSPOSING):
             tile = processor.registers // 8 * lanes
             width = tile if side == columns else CACHE_LINE // size
@@ -72,7 +72,9 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
                     restricted(launch, axis, r) for r in (range(whole), range(whole, axis.size))
                 )
                 return [*packed(rest, processor, times), *packed(main, processor, times)]
-            copy, kernel = _pack(kernel, side, own[side][-1], width, launch.device)
+            if side != columns and whole < axis.size:
+                width = 1  # rows do without panels: each is then read from end to end
+            copy, kernel = _pack(kernel, side, axis, width, launch.device)
             copies.append(copy)
     if not copies:
         return [launch]
@@ -88,19 +90,19 @@ def _crowded(gap: int, iterations: int, reuse: int) -> bool:
     return gap % (2 * _FAR_APART) == 0 and reuse >= _ALWAYS_WORTH_COMPACTING
 
 
-def _sparse(gap: int, iterations: int, reuse: int) -> bool:
+def _sparse(gap: int, iterations: int) -> bool:
     """Whether a column of loads that are `gap` bytes apart is spread over too many pages."""
-    return gap >= _PAGE_PART and gap * iterations >= 2 * CACHED_BYTES and reuse >= _WORTH_COMPACTING
+    return gap >= _PAGE_PART and gap * iterations >= 2 * CACHED_BYTES
 
 
 def _pack(kernel: Kernel, side: int, axis: Axis, width: int, device: str) -> tuple[Kernel, Kernel]:
     """A copy of one factor in panels of `width` along `axis`, and the kernel that reads it."""
-    if axis.size > width and axis.size % width == 0:
+    if 1 < width < axis.size and axis.size % width == 0:
         kernel, _, axis = split_axis(kernel, axis, width)
     assert kernel.product is not None
     factor = kernel.product.args[side]
     slow = [other for other in kernel.outer if other in kernel.varies[factor] and other != axis]
-    axes = [*slow, *kernel.inner, axis]
+    axes = [*slow, *kernel.inner, axis] if width > 1 else [*slow, axis, *kernel.inner]
     shape = tuple(each.size for each in axes)
     panels = Buffer(shape, factor.dtype, device, value=factor.payload.buffer.value)
     at = ravel([Index.of(each) for each in axes], shape)
