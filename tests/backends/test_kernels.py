@@ -34,6 +34,15 @@ def test_a_product_whose_two_factors_are_packed(compiled):
     np.testing.assert_array_equal(compiled.run(a.T @ b, {a: first, b: second}), first.T @ second)
 
 
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(700, 650, 530), (3001, 100, 500), (1100, 128, 128)]
+)
+def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inputs, outputs):
+    first, second = numbers(rows, inputs), numbers(rows, outputs)
+    a, b = nf.placeholder(first.shape), nf.placeholder(second.shape)
+    np.testing.assert_array_equal(compiled.run(a.T @ b, {a: first, b: second}), first.T @ second)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (33, 2), (70_001, 3), (3, 70_001)])
 def test_reductions_along_each_axis(compiled, shape):
     x, data = nf.placeholder(shape), numbers(*shape)

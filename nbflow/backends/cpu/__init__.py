@@ -1,5 +1,5 @@
 """The `cpu` back end: vectorised kernels, printed as LLVM IR and run by a small native engine.
 
-Start at `backend.py`. It has `tiling.py` choose a kernel's vectors, `printer.py` print it, `jit.py`
-compile it, and `engine.py` run it on several threads.
+Start at `backend.py`. It gets each kernel from `functions.py`, which has `tiling.py` choose its
+vectors, `printer.py` print it and `jit.py` compile it. `engine.py` runs them on several threads.
 """

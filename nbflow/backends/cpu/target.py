@@ -19,6 +19,9 @@ _LONGEST_REDUCTION = 2048
 
 _MOST_PARTS = 2048
 
+_LARGE_CACHE = 1 << 20
+"""The second-level cache of nearly every processor with AVX-512 is at least so large."""
+
 _SHORT = 16
 """A shorter axis, such as a filter's taps, would leave vectors half empty."""
 
@@ -56,6 +59,8 @@ class CpuTarget(Target):
             ]
         if not isinstance(task, Launch):
             return [task]
+        if parts := _parts_in_cache(task.kernel, self._processor):
+            return _split(task, parts)
         return [part for launch in packed(task, self._processor) for part in _split(launch)]
 
     def _in_loop(self, task: Task, times: int, changing: set[Buffer]) -> Sequence[Task]:
@@ -67,11 +72,28 @@ class CpuTarget(Target):
         return parts if all(changing.isdisjoint(copy.reads) for copy in copies) else [task]
 
 
-def _split(launch: Launch) -> list[Launch]:
-    *stretches, last = split_reduction(launch, _parts(launch.kernel))
+def _split(launch: Launch, least: int = 1) -> list[Launch]:
+    *stretches, last = split_reduction(launch, max(least, _parts(launch.kernel)))
     return stretches + (
         _split(last) if stretches and last.kernel.width > _LONGEST_REDUCTION else [last]
     )
+
+
+def _parts_in_cache(kernel: Kernel, processor: Processor) -> int:
+    """For a dense layer's weight gradient, so many stretches that neither factor needs a copy.
+
+    Both are read a row at a time, and a stretch of those rows stays in a large cache. It is 0 for
+    any other kernel, or if the partial results would not be small beside the factors.
+    """
+    product = kernel.product
+    if product is None or processor.vector_bytes < 64 or any(x.op != "load" for x in product.args):
+        return 0
+    factors = [factor.payload for factor in product.args]
+    by_row = all(any(x.address.stride(axis) == 1 for axis in kernel.outer) for x in factors)
+    largest = max((x.buffer for x in factors), key=lambda buffer: buffer.size)
+    parts = -(-largest.nbytes // _LARGE_CACHE)
+    small = max(parts, 2) <= largest.size // kernel.rows // 4
+    return parts if by_row and small and len(kernel.outer) == 2 else 0
 
 
 def _parts(kernel: Kernel) -> int:
