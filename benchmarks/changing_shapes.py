@@ -1,8 +1,10 @@
 """Whole jobs whose shapes change at every step, beside PyTorch eager, with compiling included.
 
-Each side runs in a new process with an empty code cache, from the same weights and batches.
+Each side runs in a new process with an empty code cache, from the same weights and batches. They
+take turns of a twentieth of the job, each on its own clock, so that drift slows both alike.
 """
 
+import itertools
 import os
 import tempfile
 import time
@@ -12,7 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 import nbflow as nf
-from benchmarks.report import apart, check
+from benchmarks.report import apart, check, fresh_process
+
+TURNS = 20
+
+_own = SimpleNamespace()
 
 
 class Job(NamedTuple):
@@ -121,7 +127,8 @@ def _nbflow(device):
         inputs = [nf.placeholder(shape, array.dtype) for shape, array in kinds]
         loss = job.loss(OURS, {k: nf.variable(w) for k, w in job.weights.items()}, *inputs)
         step = session.compile(loss, updates=nf.optim.Adam(1e-3).updates(loss))
-        return [float(step(dict(zip(inputs, batch, strict=True)))) for batch in job.batches]
+        for batch in job.batches:
+            yield float(step(dict(zip(inputs, batch, strict=True))))
 
     return losses
 
@@ -144,23 +151,42 @@ def _torch(device):
 
     def losses(job):
         w = {k: torch.tensor(a, device=place, requires_grad=True) for k, a in job.weights.items()}
-        adam, found = torch.optim.Adam(w.values(), 1e-3, fused=True), []
+        adam = torch.optim.Adam(w.values(), 1e-3, fused=True)
         for batch in job.batches:
             loss = job.loss(library, w, *(torch.as_tensor(a, device=place) for a in batch))
             adam.zero_grad()
             loss.backward()
             adam.step()
-            found.append(loss.item())
-        return found
+            yield loss.item()
 
     return losses
 
 
-def _train(framework, make, device, *steps):
-    job, losses = make(np.random.default_rng(0), *steps), framework(device)
+def _begin(cache, framework, make, device, *steps):
+    """Make the job this process's. Nothing of it runs before the first turn."""
+    os.environ["NBFLOW_CACHE"] = cache
+    job = make(np.random.default_rng(0), *steps)
+    _own.losses, _own.turn = framework(device)(job), -(-len(job.batches) // TURNS)
+
+
+def _take_turn():
     began = time.perf_counter()
-    tenth = losses(job)[9]
-    return time.perf_counter() - began, tenth
+    losses = list(itertools.islice(_own.losses, _own.turn))
+    return time.perf_counter() - began, losses
+
+
+def _race(*arguments):
+    """The seconds and the tenth loss of nbflow, and those of PyTorch."""
+    with tempfile.TemporaryDirectory() as cache, fresh_process() as ours, fresh_process() as theirs:
+        for process, framework in (ours, _nbflow), (theirs, _torch):
+            process.submit(_begin, cache, framework, *arguments).result()
+        turns = [
+            [side.submit(_take_turn).result() for side in (ours, theirs)] for _ in range(TURNS)
+        ]
+    return [
+        (sum(seconds for seconds, _ in own), [loss for _, losses in own for loss in losses][9])
+        for own in zip(*turns, strict=True)
+    ]
 
 
 def _sample(device, count=64):
@@ -186,7 +212,7 @@ def _uncached(function, *args):
 def run(device, steps=None):
     for job in sentences, episodes, molecules:
         arguments = (job, device, steps) if steps else (job, device)
-        ours, theirs = (apart(_uncached, _train, side, *arguments) for side in (_nbflow, _torch))
+        ours, theirs = _race(*arguments)
         detail = f"nbflow {ours[0]:.2f} s, eager {theirs[0]:.2f} s"
         check(f"{job.__name__}, time over PyTorch eager's", ours[0] / theirs[0], 1, detail)
         check(f"{job.__name__}, error of the tenth loss", abs(ours[1] - theirs[1]), 1e-3)

@@ -92,7 +92,7 @@ def _parts_in_cache(kernel: Kernel, processor: Processor) -> int:
     by_row = all(any(x.address.stride(axis) == 1 for axis in kernel.outer) for x in factors)
     largest = max((x.buffer for x in factors), key=lambda buffer: buffer.size)
     parts = -(-largest.nbytes // _LARGE_CACHE)
-    small = max(parts, 2) <= largest.size // kernel.rows // 4
+    small = max(parts, 3) <= largest.size // kernel.rows // 3
     return parts if by_row and small and len(kernel.outer) == 2 else 0
 
 
