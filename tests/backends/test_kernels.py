@@ -43,6 +43,18 @@ def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inpu
     np.testing.assert_array_equal(compiled.run(a.T @ b, {a: first, b: second}), first.T @ second)
 
 
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns):
+    x, weights = nf.placeholder((3, "time", 19)), numbers(19, 70)
+    w = nf.variable(weights)
+    y = nf.swapaxes(w.T @ nf.swapaxes(x, 1, 2) + 1, 1, 2) if by_columns else x @ w + 1
+    step = compiled.compile(nf.swapaxes(y, 1, 2) @ y)
+    for length in 2, 1, 5, 6, 7, 16, 17, 63, 64, 65:
+        data = numbers(3, length, 19)
+        exact = data @ weights + 1
+        np.testing.assert_array_equal(step({x: data}), exact.swapaxes(1, 2) @ exact)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (33, 2), (70_001, 3), (3, 70_001)])
 def test_reductions_along_each_axis(compiled, shape):
     x, data = nf.placeholder(shape), numbers(*shape)

@@ -151,6 +151,18 @@ class FunctionText:
         self._start(after)
         return results
 
+    def only_if(self, condition: Reg, body: Callable[[], list[Reg]]) -> list[Reg]:
+        """`body()` if `condition` holds, and otherwise as many zeros."""
+        before, inside, after = self._block, self._label("then"), self._label("after")
+        self.do(f"br {condition}, label %{inside}, label %{after}")
+        self._start(inside)
+        with self._scope():
+            results = body()
+        self.do(f"br label %{after}")
+        edges = f"%{self._block}], [zeroinitializer, %{before}]"
+        self._start(after)
+        return [x._replace(text=self.fresh(f"phi {x.type} [{x.text}, {edges}")) for x in results]
+
     def return_if_stopped(self) -> None:
         """Give up here if the step has been told to stop."""
         flag = self.fresh("load atomic i64, ptr %stop monotonic, align 8")

@@ -6,6 +6,7 @@ elements a second time, to the same values. Only a reduction along the lanes has
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -45,6 +46,27 @@ def print_kernel(kernel: Kernel, tiling: Tiling) -> FunctionText:
     printer = _Printer(kernel, tiling)
     printer.text.loop(Reg("%begin", INT64), Reg("%end", INT64), [], printer.tile)
     return printer.text
+
+
+def _padding_mask(kernel: Kernel) -> Scalar | None:
+    """A test `position < size` where that hides the kernel's product from every store if false."""
+
+    def is_mask(test: Scalar) -> bool:
+        if test.op != "lt" or test.args[0].op != "index" or kernel.varies[test.args[1]]:
+            return False
+        terms = test.args[0].payload.terms
+        rising = all(term in kernel.outer and times > 0 for term, times in terms.items())
+        return rising and test.args[1].op == "load" and not test.args[1].args
+
+    def hides(test: Scalar) -> bool:
+        def reads(code: Scalar) -> Sequence[Scalar]:
+            return code.args[2:] if code.op == "select" and code.args[0] is test else code.args
+
+        return kernel.product not in in_order(kernel.stores, reads)
+
+    if kernel.product is None or any(code.op == "require" for code in in_order([kernel.product])):
+        return None
+    return next(filter(hides, filter(is_mask, kernel.code)), None)
 
 
 class _Printer:
@@ -146,7 +168,13 @@ class _Printer:
 
         starts = [start(reduction) for _ in points for reduction in reductions]
         size = len(codes) * len(points)
-        totals = self._nest(self.kernel.inner, points, starts, iteration, size)
+        nest = functools.partial(self._nest, self.kernel.inner, points, starts, iteration, size)
+        if (mask := _padding_mask(self.kernel)) is None:
+            totals = nest()
+        else:  # if the tile's first position is padding, so are all the others
+            first: Values = {}
+            self._run(in_order([mask]), points[0]._replace(lanes=1, valid=1), first)
+            totals = text.only_if(first[mask], nest)
         for (known, code), total in zip(itertools.product(values, reductions), totals, strict=True):
             known[code] = self._across_lanes(code, total) if across else total
 
