@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 jobs:
-  # What `make test` does, in commands that need no make.
+  # What `make test` does, in commands that need no make, but with every lesson.
   test:
     strategy:
       fail-fast: false
@@ -32,7 +32,7 @@ jobs:
   checks:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
