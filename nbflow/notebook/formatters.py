@@ -1,4 +1,4 @@
-"""Cell outputs for nbflow's objects: a tensor's value, and a profile's timeline."""
+"""Cell outputs for nbflow's objects: a tensor's value, a profile's timeline, a plot."""
 
 from __future__ import annotations
 
@@ -24,10 +24,15 @@ _MOST_ELEMENTS = 10**8
 
 
 def install(shell: InteractiveShell) -> None:
-    """Take over the plain text of tensors and the HTML of profiles, and nothing else."""
+    """Take over how nbflow's tensors, profiles and plots are shown, and nothing else."""
     assert shell.display_formatter
-    shell.display_formatter.formatters["text/plain"].for_type(Tensor, _show_tensor)
-    shell.display_formatter.formatters["text/html"].for_type(Profile, profile_html)
+    formatters = shell.display_formatter.formatters
+    formatters["text/plain"].for_type(Tensor, _show_tensor)
+    formatters["text/html"].for_type(Profile, profile_html)
+    # Once pyplot has drawn, its rule for all figures would put a far larger image in the notebook.
+    formatters["image/png"].for_type_by_name(
+        "nbflow.viz.plots.figures", "CellFigure", lambda figure: figure._repr_png_()
+    )
 
 
 def _show_tensor(tensor: Tensor, printer: Any, cycle: bool) -> None:

@@ -59,3 +59,13 @@ def test_the_magic_prints_draws_and_shows_with_the_examples(shell):
     value, picture = (output.data["text/plain"] for output in shown.outputs)
     assert (shown.stdout, value.splitlines()[1]) == ("s = 3.0\n", "[3. 6.]")
     assert "s = 3" in picture
+
+
+def test_a_plot_is_saved_small_also_once_pyplot_has_drawn(shell):
+    from IPython.core.pylabtools import print_figure, select_figure_formats
+
+    select_figure_formats(shell.ipython, "png")
+    shell.run("trainer = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)")
+    shell.run("figure = nf.plot_curves(trainer.fit(steps=20))")
+    shown, _ = shell.ipython.display_formatter.format(shell("figure"))
+    assert 0 < len(shown["image/png"]) < 0.7 * len(print_figure(shell("figure"), base64=True))

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
 from nbflow.ir.errors import DTypeError, GraphError
 from nbflow.train.monitoring.history import History
@@ -63,6 +64,11 @@ def _has_pixels(artist: Any) -> bool:
 def _png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", bbox_inches=None if figure.get_layout_engine() else "tight")
+    if figure.findobj(_has_pixels):
+        return file.getvalue()
+    # Lines and text need few colours, and with a palette take a third of the room in a notebook.
+    picture, file = Image.open(file).convert("RGB"), io.BytesIO()
+    picture.quantize(method=Image.Quantize.MAXCOVERAGE).save(file, "png")
     return file.getvalue()
 
 
