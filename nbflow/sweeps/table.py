@@ -45,7 +45,7 @@ def table_html(rows: Sequence[Row]) -> str:
 
 
 def _row_html(number: int, row: Row, params: Sequence[str], names: Sequence[str]) -> str:
-    key = f'<span style="color:{row.colour}">■</span> ' if row.colour else ""
+    key = f'<span style="color:{row.colour}">■</span>&nbsp;' if row.colour else ""
     cells = [f"<td>{key}{number}</td>", _cells(row.trial.params, params), f"<td>{row.status}</td>"]
     if row.trial.status == "failed":
         cause = _text((row.trial.error or "").partition("\n")[0], 120)

@@ -43,6 +43,12 @@ def test_a_call_is_one_box():
     assert ops == ["layer_norm", "layer_norm", "attention", "dropout", "take", "greater(·, 0)"]
 
 
+def test_what_a_call_makes_for_itself_gets_no_box():
+    x = nf.placeholder((3,))
+    picture = nf.draw(nf.grad(nf.sum((x + nf.random_normal((3,))) ** 3), x), depth=9)
+    assert [item.name for item in picture.outline.items() if item.is_source] == ["x"]
+
+
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_every_op_and_its_gradient_is_connected_to_what_it_needs(row):
     xs, y = row.build("float32")

@@ -13,6 +13,7 @@ from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.traversal import functions, ordered
 from nbflow.ops.core.sources import literal_op, placeholder_op, uniform_value
 from nbflow.ops.core.tensor import Variable
+from nbflow.ops.random import draw_op
 from nbflow.ops.shapes.views import broadcast_op
 from nbflow.viz.graph.outline.calls import Call, find_calls, has_bodies
 from nbflow.viz.graph.outline.names import Names
@@ -105,10 +106,16 @@ class _Reader:
         asked = node.origin.call == _IMPLICIT.get(node.op.name)
         return hidden and not asked and y not in self.wanted and not self.names.of(y)
 
+    def _is_internal(self, value: Value, user: Node) -> bool:
+        """Whether a call made this operand for itself: a draw's seed, or a rule's number."""
+        if user.op is draw_op:
+            return not value.node.inputs and not self.owner
+        return user.origin.role == "gradient" and self._plain_number(value) is not None
+
     def _read_call(self, node: Node, calls: Mapping[Node, Call]) -> None:
         call = calls[node]
         outer = [x for x in node.inputs if calls.get(x.node) is not call or x in self.fed]
-        links = [self.link(x) for x in outer]
+        links = [self.link(x) for x in outer if not self._is_internal(x, node)]
         if call.item is None:
             call.item = self._add("op", node, self._block_of(node), call.results)
             call.item.what, call.item.whole_call = call.what, True
