@@ -76,6 +76,7 @@ FOREIGN_NAMES = {
     "keras layers Sequential Model Module": "Layers and models are in nf.nn.",
     "optimizers Adam SGD": "Optimisers are in nf.optim.",
     "callbacks": "Callbacks are classes of nf, such as nf.EarlyStopping and nf.Checkpoint.",
+    "Callback": "A callback needs no base class: give it on_step, on_epoch or on_end(trainer).",
     "utils data DataLoader": (
         "Give Trainer.fit the arrays and a batch_size, or any iterable. Labels stay whole numbers: "
         "the losses need no one-hot rows."
