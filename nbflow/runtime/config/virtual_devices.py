@@ -149,7 +149,9 @@ class VirtualDevices:
         return hash(self._state())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._from_state, self._state()
+        if self._rests:
+            return self._from_state, self._state()
+        return self.from_bytes, (self.to_bytes(),)  # a sweep's file names hash this form
 
     def __repr__(self) -> str:
         fields = {name: getattr(self, name) for name in _FIELDS}
