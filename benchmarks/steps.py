@@ -19,8 +19,8 @@ FRAMEWORKS = {
     "compiled": ("torch_peer", "Compiled"),
     "jax": ("jax_peer", "Jit"),
 }
-RIVALS = {"lstm": ["jax"], "wide": ["eager"], "odd": ["eager"], "double": ["eager"]}
-"""The other workloads are compared with every peer."""
+RIVALS = {"lstm": ["eager", "jax"]}
+"""torch.compile does not trace `nn.LSTM`. The other workloads are compared with every peer."""
 
 STEPS_BEFORE_COMPARING = 5
 BLOCKS = 7

@@ -1,5 +1,7 @@
 """The workloads in PyTorch: eager, and compiled. On a GPU the compiled step is one CUDA graph."""
 
+import functools
+
 import torch
 import torch._dynamo
 from torch.nn import functional
@@ -43,20 +45,22 @@ def gpt(p, tokens):
     return affine(p, "dense0", norm("norm", h)).flatten(0, 1)
 
 
-def lstm(p, x):
-    h = c = x.new_zeros(len(x), WIDTH)
-    for projected in affine(p, "gates", x.transpose(0, 1)):
-        i, f, g, o = torch.addmm(projected, h, p["recurrent"]).chunk(4, 1)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        h = o.sigmoid() * c.tanh()
-    return affine(p, "dense0", h)
+def with_library_lstm(p):
+    """The loss of `lstm` through cuDNN or oneDNN, whose weights take their place in `p`."""
+    layer = torch.nn.LSTM(WIDTH, WIDTH, batch_first=True, device=p["recurrent"].device)
+    layer.bias_hh_l0.requires_grad_(False).zero_()
+    own = layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0
+    for key, weight in zip(("gates.w", "recurrent", "gates.b"), own, strict=True):
+        weight.detach().copy_(p[key].detach().t())
+        p[key] = weight
+    return lambda p, x, y: functional.cross_entropy(affine(p, "dense0", layer(x)[1][0][0]), y)
 
 
 def loss_of(name, p, x, y):
     if name == "pinn":
         slope = torch.func.grad(lambda at: dense_stack(p, at, torch.tanh).sum())
         return functional.mse_loss(torch.func.grad(lambda at: slope(at).sum())(x), y)
-    if model := {"cnn": cnn, "gpt": gpt, "lstm": lstm}.get(name):
+    if model := {"cnn": cnn, "gpt": gpt}.get(name):
         return functional.cross_entropy(model(p, x), y.flatten())
     activation = torch.tanh if name == "tiny" else torch.relu
     return functional.cross_entropy(dense_stack(p, x, activation), y)
@@ -70,7 +74,8 @@ class Eager:
         p = {k: torch.tensor(a, device=place, requires_grad=True) for k, a in given.weights.items()}
         x, y = (torch.tensor(array, device=place) for array in given[1:])
         self._weights, self._given = p, given
-        self._plain = self._forward = lambda: loss_of(name, p, x, y)
+        loss = with_library_lstm(p) if name == "lstm" else functools.partial(loss_of, name)
+        self._plain = self._forward = lambda: loss(p, x, y)
         capturable = self.captured and device == "gpu"
         self._adam = torch.optim.Adam(p.values(), 1e-3, fused=True, capturable=capturable)
         self.wait = torch.cuda.synchronize if device == "gpu" else lambda: None
