@@ -35,7 +35,7 @@ class _Handler:
         if isinstance(error, NonFiniteError) and hasattr(error, "step"):
             display(draw(error))
         if isinstance(error, ImportError) and (remedy := _remedy(error)):
-            error.add_note(remedy)
+            error.msg = f"{error}\n{remedy}"  # IPython 7 shows no notes
         entries = list(_entries(whole.tb_next))  # the first is IPython's, which runs the cell
         shown = _shortened(entries, error) if self.short else entries
         in_a_cell = any(_module(entry) == "__main__" for entry in shown)

@@ -1,9 +1,11 @@
 """Real nbgrader releases and grades the assignments."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -66,8 +68,9 @@ def hand_in(course, student, assignment, mistakes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("assignment", assignments(), ids=lambda path: path.stem)
-def test_the_solution_gets_full_marks_and_mistakes_lose_theirs(assignment, tmp_path):
+def test_the_solution_gets_full_marks_and_mistakes_lose_theirs(assignment, tmp_path, monkeypatch):
     api = pytest.importorskip("nbgrader.api")
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), os.pathsep)  # nbgrader calls alembic
     name = assignment.parent.name
     shutil.copytree(assignment.parent, tmp_path / "assignments" / name)
     (tmp_path / "nbgrader_config.py").write_text(CONFIG)
