@@ -2,9 +2,10 @@
 
 import argparse
 import importlib
+import os
 import sys
 
-from benchmarks import report
+from benchmarks import avx2, report
 
 _ON_BOTH = (
     *("steps", "large", "changing_shapes", "transformations", "pretrained", "start", "memory"),
@@ -24,7 +25,12 @@ def main():
     )
     parser.add_argument("--backend", choices=PARTS, default="cpu")
     parser.add_argument("--only", nargs="+", help="workloads, for steps, large, start and memory")
+    parser.add_argument("--avx2", action="store_true", help="for large and changing_shapes")
     given = parser.parse_args()
+    if given.avx2:
+        if not given.parts or set(given.parts) - {"large", "changing_shapes"}:
+            parser.error("--avx2 is for the parts large and changing_shapes")
+        os.environ.update(avx2.LIBRARIES)
     sys.stdout.reconfigure(line_buffering=True)
     report.describe_machine()
     for part in given.parts or PARTS[given.backend]:

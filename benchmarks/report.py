@@ -6,6 +6,8 @@ from multiprocessing import get_context
 
 import psutil
 
+from benchmarks.avx2 import follow_the_libraries
+
 missed = []
 """The names of the targets that did not hold."""
 
@@ -27,7 +29,7 @@ def describe_machine():
 
 def fresh_process():
     """An executor with one new interpreter, which shares no threads, caches or memory."""
-    return ProcessPoolExecutor(1, get_context("spawn"))
+    return ProcessPoolExecutor(1, get_context("spawn"), follow_the_libraries)
 
 
 def apart(function, *args):
