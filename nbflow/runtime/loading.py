@@ -19,7 +19,7 @@ _PATIENCE = 6
 
 
 def load_route(
-    context: Context, subgraph: Subgraph, shapes: Shapes, route: Route
+    context: Context, subgraph: Subgraph, shapes: Shapes, route: Route, *, advise: bool
 ) -> tuple[Program, Route]:
     """The program for `route`. If the bounds are too large, the route changes to an exact plan."""
     program, reason = None, None
@@ -43,7 +43,7 @@ def load_route(
             route = subgraph.routes[shapes] = route._replace(key=shapes, padding=None)
             if shapes in subgraph.programs:
                 return subgraph.programs[shapes], route
-    program = program or load(context, subgraph, route.sizes)
+    program = program or load(context, subgraph, route.sizes, advise=advise)
     context.programs.keep(subgraph, route.key, program)
     subgraph.forced += bool(reason)
     if reason and subgraph.forced == _PATIENCE:
@@ -52,17 +52,26 @@ def load_route(
 
 
 def load(
-    context: Context, subgraph: Subgraph, sizes: Sizes, tracer: Tracer | None = None
+    context: Context,
+    subgraph: Subgraph,
+    sizes: Sizes,
+    tracer: Tracer | None = None,
+    *,
+    advise: bool = True,
 ) -> Program:
-    """The program for exactly these sizes, or an error that says what would fit."""
+    """The program for exactly these sizes, or an error. With `advise`, it says what would fit."""
     setup, state = context.setup, context.state
     plan = subgraph.plan(sizes, setup)
     if device := _make_room(context, subgraph, plan):
-        remedy = smaller_batch(
-            subgraph.fed, sizes, lambda at: needs_of(subgraph.plan(at, setup), setup, state)
-        )
-        nbytes, tensors = needs_of(plan, setup, state)[device], tensors_on(plan, device)
-        raise OutOfMemoryError(shortage("This step", device, nbytes, tensors, remedy))
+        needs, tensors, remedy = needs_of(plan, setup, state), tensors_on(plan, device), ""
+        if advise:
+            remedy = smaller_batch(
+                subgraph.fed,
+                sizes,
+                needs,
+                lambda at: needs_of(subgraph.plan(at, setup), setup, state),
+            )
+        raise OutOfMemoryError(shortage("This step", device, needs[device], tensors, remedy))
     return _program(context, subgraph, plan, tracer)
 
 

@@ -46,6 +46,8 @@ class Step:
     """Call it with feeds. It compiles if no plan suits their shapes, and follows its session."""
 
     warns_if_stale = True
+    advises = True
+    """Whether a refusal looks for a batch size that would fit, which takes a few more plans."""
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class Step:
         program = subgraph.programs.get(route.key)
         if program is None:
             with collector_paused():
-                program, route = load_route(context, subgraph, shapes, route)
+                program, route = load_route(context, subgraph, shapes, route, advise=self.advises)
         program.last_used = next(context.programs.uses)
         history.calls += 1
         if route.padding:

@@ -9,6 +9,7 @@ import pytest
 
 import nbflow as nf
 from nbflow.backends.host_memory import HostMemory
+from nbflow.runtime import subgraph
 from tests.runtime.machines import MIB, Model, cpus, name, split
 
 
@@ -35,6 +36,24 @@ def test_a_step_that_does_not_fit_is_explained_and_loses_nothing(backend):
         fitting = int(re.search(r"batch size of (\d+) would fit", message)[1])
         model.train(session, 1, batch=fitting)
         assert 2 * MIB < session.devices[0].peak_bytes <= 4 * MIB
+
+
+@pytest.mark.parametrize(("power", "most_plans"), [(1, 4), (2, 10)])
+def test_the_advised_batch_is_nearly_the_largest_and_takes_few_plans(
+    monkeypatch, power, most_plans
+):
+    plans, make_plan = [], subgraph.make_plan
+    monkeypatch.setattr(subgraph, "make_plan", lambda *given: plans.append(1) or make_plan(*given))
+    x = nf.placeholder(("batch", 64))
+    y = nf.exp(x) if power == 1 else x @ x.T
+    with nf.Session("cpu", split("cpu", 4)) as session:
+        with pytest.raises(nf.OutOfMemoryError) as caught:
+            session.run(y, {x: np.ones((30_000, 64))})
+        assert len(plans) <= most_plans
+    fitting = int(re.search(r"batch size of (\d+) would fit", str(caught.value))[1])
+    with nf.Session("cpu", split("cpu", 4)) as session:
+        session.run(y, {x: np.ones((fitting, 64))})
+        assert session.devices[0].peak_bytes > 3 * MIB
 
 
 def test_variables_feeds_and_put_data_are_all_charged(backend):

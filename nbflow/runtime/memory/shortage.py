@@ -46,9 +46,15 @@ def tensors_on(plan: Plan, device: Device) -> list[Value]:
 
 
 def smaller_batch(
-    fed: Sequence[Value], sizes: Mapping[str, int], needs_at: Callable[[dict[str, int]], Needs]
+    fed: Sequence[Value],
+    sizes: Mapping[str, int],
+    needs: Needs,
+    needs_at: Callable[[dict[str, int]], Needs],
 ) -> str:
-    """Advice with a batch size at which the step has been planned and found to fit, if any does."""
+    """Advice with a batch size at which the step has been planned and found to fit, if any does.
+
+    `needs` are those at `sizes`. Each other size costs a plan, so the search starts from a guess.
+    """
     leading = [x.shape[0] for x in fed if x.ndim]
     names = [dim.symbol for dim in leading if not isinstance(dim, int) and dim.symbol]
     otherwise = "Raise the limit with configure, or move a part of the graph to another device."
@@ -56,20 +62,29 @@ def smaller_batch(
         return otherwise
     batch = sizes["batch"] if "batch" in names else max(sizes[name] for name in names)
 
-    def fits(size: int) -> bool:
-        changed = {name: size for name in names if sizes[name] == batch}
+    def needs_if_fitting(size: int) -> Needs | None:
         try:
-            return too_small(needs_at({**sizes, **changed})) is None
+            found = needs_at({**sizes, **{name: size for name in names if sizes[name] == batch}})
         except NbflowError:  # the graph does not allow that size
-            return False
+            return None
+        return None if too_small(found) else found
 
-    fitting, failing = (1, batch) if fits(1) else (0, 0)
+    if (least := needs_if_fitting(1)) is None:
+        return f"A smaller batch would not be enough. {otherwise}"
+    guess = int(0.95 * batch * _share_that_fits(least, needs))
+    fitting, failing, guesses = 1, batch, [guess, guess + guess // 8, guess * 3 // 4]
     while failing - fitting > max(1, fitting // 8):
         middle = max(fitting + 1, int((fitting * failing) ** 0.5))
-        fitting, failing = (middle, failing) if fits(middle) else (fitting, middle)
-    if not fitting:
-        return f"A smaller batch would not be enough. {otherwise}"
+        middle = next((size for size in guesses if fitting < size < failing), middle)
+        too_large = needs_if_fitting(middle) is None
+        fitting, failing = (fitting, middle) if too_large else (middle, failing)
     return f"A batch size of {fitting} would fit, instead of {batch}. Or raise the limit."
+
+
+def _share_that_fits(least: Needs, most: Needs) -> float:
+    """How far from `least` towards `most` the devices have room, if needs grow in a line."""
+    spans = ((device, least.get(device, 0), high) for device, high in most.items())
+    return min(((d.room - low) / (high - low) for d, low, high in spans if high > low), default=0)
 
 
 def _largest(values: Iterable[Value]) -> str:

@@ -67,6 +67,7 @@ class Training:
         self._look = source.compile(
             probe.fetches, {log.clock: log.clock}, log.clock, True, _looking
         )
+        self._look.advises = False  # without room for it, the fit goes on
 
     def use(self, sizes: FitHistory) -> None:
         """Choose plans by the sizes of this fit alone, so that a resumed one rounds the same."""
