@@ -15,8 +15,7 @@ from nbflow.compiler.memory.in_place import update_in_place
 from nbflow.compiler.memory.recomputing import recompute
 from nbflow.compiler.passes import OPTIMISATIONS, claim, specialise
 from nbflow.compiler.step_graph import StepGraph
-from nbflow.compiler.target import Placer
-from nbflow.compiler.target import Target as Target
+from nbflow.compiler.target import Placer, Target
 from nbflow.compiler.tasks import Commit, Task, Transfer
 from nbflow.compiler.transfers import insert_transfers
 from nbflow.ir import dims
