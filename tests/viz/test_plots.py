@@ -1,11 +1,13 @@
 """Histories as matplotlib figures, and as the frames of a live display."""
 
+import io
 import json
 import re
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import nbflow as nf
 from nbflow.train.monitoring.events import Progress
@@ -210,3 +212,10 @@ def test_a_shown_figure_is_closed_and_its_images_keep_their_shades_on_a_dark_pag
     assert "nbflow-themed" in as_html(pyplot.subplots()[1].plot([1, 2]))
     assert "nbflow-themed" not in as_html(pyplot.subplots()[1].imshow(np.eye(2)))
     assert pyplot.get_fignums() == []
+
+
+def test_a_transparent_figure_stays_transparent():
+    trainer = nf.Trainer(nf.variable(1.0) ** 2, nf.optim.SGD(0.1), quiet=True)
+    figure = nf.plot_curves(trainer.fit(steps=5))
+    figure.set_facecolor("none")
+    assert Image.open(io.BytesIO(figure._repr_png_())).convert("RGBA").getpixel((0, 0))[3] == 0

@@ -51,9 +51,13 @@ def figure_html(figure: Figure) -> str:
 
     One that has pixels of its own, or a background that someone chose, is left as it is.
     """
-    plain = figure.get_facecolor() == (1, 1, 1, 1) and not figure.findobj(_has_pixels)
     titles = ", ".join(ax.get_title("left") or ax.get_title() for ax in figure.axes)
-    return embed_png(_png(figure), f"Plots of {titles}", themed=plain)
+    return embed_png(_png(figure), f"Plots of {titles}", themed=_is_plain(figure))
+
+
+def _is_plain(figure: Figure) -> bool:
+    """Whether it is only lines and text on white."""
+    return figure.get_facecolor() == (1, 1, 1, 1) and not figure.findobj(_has_pixels)
 
 
 def _has_pixels(artist: Any) -> bool:
@@ -64,7 +68,7 @@ def _has_pixels(artist: Any) -> bool:
 def _png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", bbox_inches=None if figure.get_layout_engine() else "tight")
-    if figure.findobj(_has_pixels):
+    if not _is_plain(figure):
         return file.getvalue()
     # Lines and text need few colours, and with a palette take a third of the room in a notebook.
     picture, file = Image.open(file).convert("RGB"), io.BytesIO()
