@@ -1,11 +1,9 @@
-"""Holding nbflow and PyTorch to AVX2 on a processor with AVX-512, as most laptops are.
+"""Holding nbflow and PyTorch to AVX2, which most laptops have, on a processor with AVX-512.
 
 The caches and the clock stay this machine's. It applies to the processes that are started later.
 """
 
 import os
-
-import llvmlite.binding as llvm
 
 LIBRARIES = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -18,6 +16,8 @@ LIBRARIES = {
 def follow_the_libraries():
     """If the environment holds the libraries to AVX2, hide AVX-512 from generated code too."""
     if LIBRARIES.items() <= os.environ.items():
+        import llvmlite.binding as llvm  # not sooner: `start` and `pretrained` time this import
+
         features = llvm.get_host_cpu_features()
         features.update({name: False for name in features if "avx512" in name or "evex" in name})
         llvm.get_host_cpu_features, llvm.get_host_cpu_name = lambda: features, lambda: "znver3"
