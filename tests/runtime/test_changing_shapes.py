@@ -9,26 +9,10 @@ import pytest
 import nbflow as nf
 from nbflow import nn
 from nbflow.compiler.padding import bounds
-from nbflow.runtime import subgraph
 from nbflow.runtime.feeds.conversion import bind_sizes
 from nbflow.runtime.size_history import FitHistory
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The shapes of the first feed in each plan that is made for a compiled back end."""
-    shapes, make_plan = [], subgraph.make_plan
-
-    def counting(step, sizes, place, targets):
-        plan = make_plan(step, sizes, place, targets)
-        if all(target.compiled for target in targets.values()):
-            shapes.append(plan.feeds[0].shape if plan.feeds else ())
-        return plan
-
-    monkeypatch.setattr(subgraph, "make_plan", counting)
-    return shapes
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.runtime import subgraph
 from tests.train.models import Model
 
 LENGTHS = 37, 37, 90, 37, 12, 90, 55, 37, 90, 90, 21, 37
@@ -49,10 +48,12 @@ class SaveAfterTwoSteps:
             nf.save(self.path, trainer)
 
 
-compiled = pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+on_cpu_and_gpu = pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 
 
-@compiled
+@on_cpu_and_gpu
 @pytest.mark.slow
 def test_a_fit_over_changing_lengths_resumes_bit_for_bit_in_a_new_process(backend, tmp_path):
     trainer, batches = classifier(backend)
@@ -62,12 +63,10 @@ def test_a_fit_over_changing_lengths_resumes_bit_for_bit_in_a_new_process(backen
     np.testing.assert_array_equal(np.load(tmp_path / "weights.npy"), weights(trainer))
 
 
-@compiled
-def test_a_short_last_batch_costs_no_compilation(session, monkeypatch):
-    plans, make_plan = [], subgraph.make_plan
-    monkeypatch.setattr(subgraph, "make_plan", lambda *given: plans.append(1) or make_plan(*given))
+@on_cpu_and_gpu
+def test_a_short_last_batch_costs_no_compilation(session, compiled):
     model = Model(session, noisy=True, quiet=True)
     model.trainer.fit(model.data, steps=1, batch_size=16)
-    before = len(plans)
+    before = len(compiled)
     model.trainer.fit(model.data, steps=9, batch_size=16)
-    assert 2 in model.trainer.history.batch_sizes and len(plans) == before > 0
+    assert 2 in model.trainer.history.batch_sizes and len(compiled) == before > 0

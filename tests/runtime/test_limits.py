@@ -9,7 +9,6 @@ import pytest
 
 import nbflow as nf
 from nbflow.backends.host_memory import HostMemory
-from nbflow.runtime import subgraph
 from tests.runtime.machines import MIB, Model, cpus, name, split
 
 
@@ -39,17 +38,13 @@ def test_a_step_that_does_not_fit_is_explained_and_loses_nothing(backend):
 
 
 @pytest.mark.parametrize(("power", "most_plans"), [(1, 4), (2, 10)])
-def test_the_advised_batch_is_nearly_the_largest_and_takes_few_plans(
-    monkeypatch, power, most_plans
-):
-    plans, make_plan = [], subgraph.make_plan
-    monkeypatch.setattr(subgraph, "make_plan", lambda *given: plans.append(1) or make_plan(*given))
+def test_the_advised_batch_is_nearly_the_largest_and_takes_few_plans(compiled, power, most_plans):
     x = nf.placeholder(("batch", 64))
     y = nf.exp(x) if power == 1 else x @ x.T
     with nf.Session("cpu", split("cpu", 4)) as session:
         with pytest.raises(nf.OutOfMemoryError) as caught:
             session.run(y, {x: np.ones((30_000, 64))})
-        assert len(plans) <= most_plans
+        assert len(compiled) <= most_plans
     fitting = int(re.search(r"batch size of (\d+) would fit", str(caught.value))[1])
     with nf.Session("cpu", split("cpu", 4)) as session:
         session.run(y, {x: np.ones((fitting, 64))})
