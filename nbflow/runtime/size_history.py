@@ -3,12 +3,13 @@
 A padded plan sums in another order than an exact one, so the choice shows in the last bits. It
 therefore depends only on the sizes that a step has been fed, never on time or on what is cached:
 
-- The first sizes are the usual ones, and get an exact plan.
-- A dim that has had another size varies from then on, and is padded up to a bound.
-- Sizes that go on repeating get an exact plan too. Each such plan takes twice as many repeats.
+- The first sizes are the usual ones, and get a plan of their own.
+- That plan masks the batch dim, so that it also serves one smaller size: the short last batch.
+- A dim that has had any other size varies from then on, and is padded up to a bound.
+- Sizes that go on repeating get an exact plan. Each such plan takes twice as many repeats.
 
-A fit has to resume bit for bit. So it does without the third rule, which counts calls, and saves
-what the first two remember. Its batch dim is masked from the start, for a short last batch.
+A fit has to resume bit for bit. So it does without the last rule, which counts calls, and saves
+what the others remember.
 """
 
 from __future__ import annotations
@@ -17,54 +18,75 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nbflow.compiler.sizes import Sizes
+from nbflow.compiler.sizes import Sizes, all_nodes, sizes_among
 from nbflow.ir import dims
-from nbflow.ir.graph import Value
+from nbflow.ir.graph import Kind, Value
 
 _REPEATS = 8
 _SHARE = 8
 """Sizes repeat if they have come `_REPEATS` times: in a row, or in one of every so many calls."""
 
+_SHORT_REPEATS = 256
+"""The same for a short batch between full ones, which comes in every pass over a small data set."""
+
 _MOST_COUNTED = 1024
 
 
 class SizeHistory:
-    """What a step remembers of the sizes that it has been fed."""
+    """What a step remembers of the sizes that it has been fed. `short` expects a short batch."""
 
-    counts_repeats = True
-
-    def __init__(self) -> None:
+    def __init__(self, *, short: bool) -> None:
         self.calls = 0
         self.version = object()
         """Replaced whenever an earlier answer of `padding` may no longer hold."""
+        self._expects_short = short
         self._usual: dict[str, int] = {}
+        self._short: dict[str, int] = {}
         self._varied: set[str] = set()
         self._repeats = Counter[tuple[tuple[str, int], ...]]()
         self._streak: tuple[Sizes, int, int] = {}, 0, 0
         """The sizes of the latest padded runs in a row, and the numbers of the first and last."""
         self._exact: list[Sizes] = []
 
-    def padding(self, sizes: Sizes) -> dict[str, int | None]:
-        """Take note of `sizes`. The symbols to pad, each with its bound if that is settled."""
+    def padding(self, sizes: Sizes, batch: Sequence[str] = ()) -> dict[str, int | None]:
+        """Take note of `sizes`. The symbols to pad, each with its bound if that is settled.
+
+        `batch` are the symbols that seem to count rows.
+        """
         unusual = {name for name, n in sizes.items() if self._usual.setdefault(name, n) != n}
-        if not unusual <= self._varied:
+        full: dict[str, int | None] = {}
+        for name in set(self._masked(batch)).intersection(sizes):
+            size, rows = sizes[name], self._usual[name]
+            if rows < 2 or (unusual and name in self._varied):
+                continue
+            if size == rows or (size < rows and self._short.setdefault(name, size) == size):
+                full[name] = rows
+        if not (unusual := unusual - set(full)) <= self._varied:
             self._varied, self.version = self._varied | unusual, object()
-        if not unusual or sizes in self._exact:
+        if sizes in self._exact:
             return {}
-        return {name: None for name in sizes if name in self._varied}
+        return {name: None for name in sizes if unusual and name in self._varied} | full
+
+    def counts(self, sizes: Sizes) -> bool:
+        """Whether padded runs at `sizes` have to be told to `count`."""
+        return sizes != self._usual
 
     def count(self, sizes: Sizes) -> None:
-        """Take note of a padded run, if it `counts_repeats`."""
+        """Take note of a padded run."""
         if len(self._repeats) >= _MOST_COUNTED:
             self._repeats, self.calls = Counter(), 0
         self._repeats[key := tuple(sizes.items())] += 1
         before, first, last = self._streak
         first = first if (before, last) == (sizes, self.calls - 1) else self.calls
         self._streak, enough = (sizes, first, self.calls), _REPEATS << len(self._exact)
-        often = self._repeats[key] >= max(enough, self.calls // _SHARE)
+        short = _SHORT_REPEATS if sizes == self._usual | self._short else 0
+        often = self._repeats[key] >= max(enough, short, self.calls // _SHARE)
         if often or self.calls - first + 1 >= enough:
             self._exact.append(sizes)
             self.version = object()
+
+    def _masked(self, batch: Sequence[str]) -> Sequence[str]:
+        return batch if self._expects_short else ()
 
 
 class FitHistory(SizeHistory):
@@ -74,8 +96,6 @@ class FitHistory(SizeHistory):
     is known. `saved` is what `saved()` gave for the same fit, perhaps in another process.
     """
 
-    counts_repeats = False  # a step that is taken again after an interrupt would count twice
-
     def __init__(
         self,
         fed: Sequence[Value],
@@ -84,11 +104,10 @@ class FitHistory(SizeHistory):
         rows: int | None = None,
         saved: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(short=short)
         self._fed = fed
         self._batch = _symbols(x.shape[0] for x in fed if x.ndim) if short else []
         self._usual = dict.fromkeys(self._batch, rows) if rows else {}
-        self._short: dict[str, int] = {}
         for name, (usual, fewer, varied) in zip(self._names(), (saved or {}).get("dims", ())):  # noqa: B905
             self._usual |= {} if usual is None else {name: usual}
             self._short |= {} if fewer is None else {name: fewer}
@@ -101,16 +120,28 @@ class FitHistory(SizeHistory):
             "dims": [[self._usual.get(k), self._short.get(k), k in self._varied] for k in names]
         }
 
-    def padding(self, sizes: Sizes) -> dict[str, int | None]:
-        full: dict[str, int] = {}
-        for name in set(self._batch).intersection(sizes) - self._varied:
-            size, rows = sizes[name], self._usual.setdefault(name, sizes[name])
-            if size == rows or (size < rows and self._short.setdefault(name, size) == size):
-                full[name] = rows
-        return super().padding({**sizes, **full}) | full
+    def counts(self, sizes: Sizes) -> bool:
+        return False  # a step that is taken again after an interrupt would count twice
+
+    def _masked(self, batch: Sequence[str]) -> Sequence[str]:
+        return self._batch
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)
+
+
+def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) -> list[str]:
+    """The symbols that seem to count the rows of a batch. A wrong answer only costs time.
+
+    They lead the feeds and have one size. A dim that is looped over or indexed, such as time or a
+    graph's nodes, is dearer to mask.
+    """
+    leading = _symbols(x.shape[0] for x in fed if x.ndim)
+    if len({sizes[name] for name in leading}) != 1:
+        return []
+    nodes = (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK))
+    followed = _symbols(dim for node in nodes for dim in sizes_among(node.attrs.values()))
+    return leading if set(leading).isdisjoint(followed) else []
 
 
 def _symbols(found: Iterable[dims.Dim]) -> list[str]:

@@ -76,7 +76,7 @@ class Step:
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
         self._single = isinstance(fetches, Tensor)
         self._subgraphs: dict[Hashable, Subgraph] = {}
-        self.sizes = SizeHistory()
+        self.sizes = SizeHistory(short=True)
         """It decides which shapes are padded. A fit puts its own here."""
 
     def __call__(self, feeds: Feeds | None = None) -> Any:
@@ -102,7 +102,7 @@ class Step:
             with self.context.lock.in_turn():
                 program, staged, padding = self.prepare(feeds)
                 if program.runs_here():
-                    together = 1 if padding and self.sizes.counts_repeats else times
+                    together = 1 if padding and self.sizes.counts(padding.sizes) else times
                     self.sizes.calls, times = self.sizes.calls + together - 1, times - together
                     program.repeat(Run(staged, self.context.faults), together)
                     continue
@@ -161,7 +161,7 @@ class Step:
         history.calls += 1
         if route.padding:
             staged = route.padding.padded(staged)
-            if history.counts_repeats:
+            if history.counts(route.sizes):
                 history.count(route.sizes)
         return program, staged, route.padding
 
@@ -176,7 +176,7 @@ class Step:
         return any(cell in subgraph.cells for subgraph in self._subgraphs.values())
 
     def _results(self, padding: Padding | None, fetched: list[Array]) -> Any:
-        if padding:
+        if padding and not padding.full:
             fetched = padding.trimmed(fetched)
         return fetched[0] if self._single else trees.unflatten(self._structure, fetched)
 

@@ -22,7 +22,7 @@ from nbflow.runtime.feeds.conversion import bind_sizes, missing_feeds, missing_s
 from nbflow.runtime.feeds.padding import Padding
 from nbflow.runtime.memory.workspace import Scratch
 from nbflow.runtime.setup import Setup
-from nbflow.runtime.size_history import SizeHistory
+from nbflow.runtime.size_history import SizeHistory, batch_symbols
 from nbflow.support.garbage import collector_paused
 from nbflow.support.lru import recall
 
@@ -73,11 +73,14 @@ class Subgraph:
         self.forced = 0
         """How many programs have been compiled because a symbol could not be padded."""
         self._padded: dict[Hashable, PaddedStep] = {}
+        self._batch: list[str] | None = None
 
     def route(self, shapes: Shapes, history: SizeHistory, setup: Setup) -> Route:
         """Decide how to run `shapes`, and remember it. No cache has a say in that."""
         sizes = bind_sizes(self.fed, shapes)
-        symbols = history.padding(sizes)
+        if self._batch is None:
+            self._batch = batch_symbols(self.fed, sizes, self.graph.results)
+        symbols = history.padding(sizes, self._batch)
         route = Route(history.version, sizes, shapes)
         varying = {name: size for name, size in sizes.items() if name in symbols and size}
         if varying and setup.backend != "reference":
@@ -91,7 +94,7 @@ class Subgraph:
                 route = route._replace(obstacle=obstacle)
                 if not obstacle or bounds != varying:
                     key = tuple(fixed.items()), frozenset(bounds.items())
-                    route = route._replace(key=key, padding=Padding(step, varying, bounds))
+                    route = route._replace(key=key, padding=Padding(step, sizes, bounds))
         if len(self.routes) >= _MOST_ROUTES:
             self.routes.clear()
         self.routes[shapes] = route

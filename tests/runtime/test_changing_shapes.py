@@ -130,10 +130,56 @@ def test_sizes_that_repeat_get_an_exact_plan_but_a_rare_short_batch_does_not(ses
     for _ in range(20):
         for n in [20] * 10 + [3]:
             step({x: rows(n)})
-    assert len(compiled) == 2
+    assert compiled == [(20,)]
     for n in [7] * 9 + [20, 11] * 60:
         step({x: rows(n)})
     assert compiled[2:] == [(7,), (11,)]
+
+
+@pytest.mark.parametrize("dim", ["batch", None])
+@pytest.mark.parametrize("way", ["compile", "run", "evaluate"])
+def test_a_short_last_batch_in_a_loop_needs_no_plan_of_its_own(session, compiled, dim, way):
+    x, y = nf.placeholder((dim, 3)), nf.placeholder((dim,), "int64")
+    logits = nn.BatchNorm(4)(nn.Dense(3, 4)(x))
+    loss = nf.softmax_cross_entropy(logits, y)
+    updates = None if way == "evaluate" else nf.optim.SGD(0.1).updates(loss)
+    options, reference = {"updates": updates, "training": bool(updates)}, nf.Session("reference")
+    step = session.compile([logits, loss], **options)
+    for n in [16, 16, 5] * 30:
+        feeds = {x: rows(n, 3), y: np.arange(n) % 4}
+        found = session.run([logits, loss], feeds, **options) if way == "run" else step(feeds)
+        wanted = reference.run([logits, loss], feeds, **options)
+        for mine, theirs in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(mine, theirs, rtol=1e-3, atol=1e-4, strict=True)
+    assert compiled == [(16, 3)]
+
+
+def test_a_smaller_size_that_is_no_mere_last_batch_gets_an_exact_plan(session, compiled):
+    x = nf.placeholder(("batch",))
+    for sizes in [64] + [2] * 9, [64, 2] * 257:
+        step = session.compile(nf.mean(x))
+        for n in sizes:
+            assert step({x: np.full(n, 3)}) == 3
+    assert compiled == [(64,), (2,)] * 2
+
+
+def test_a_few_rows_do_not_run_at_the_size_of_a_step_that_takes_long(session):
+    x = nf.placeholder(("n",))
+    step = session.compile(nf.sum(nf.sin(x[:, None] + x), 1))
+    bounds = [step.prepare({x: np.ones(n)})[2].bounds["n"] for n in (1_000_000, 3)]
+    assert bounds[0] == 1_000_000 and bounds[1] <= 4096
+
+
+def test_only_rows_are_masked_from_the_start(session):
+    x, ids = nf.placeholder(("n", 3)), nf.placeholder(("m",), "int64")
+
+    def masked(y, feeds):
+        return session.compile(y).prepare(feeds)[2] is not None
+
+    assert masked(nf.sum(x), {x: rows(5, 3)})
+    assert not masked(nf.scan(lambda h, row: (h + row, h), nf.ones(3), x)[0], {x: rows(5, 3)})
+    assert not masked(x[ids], {x: rows(5, 3), ids: np.arange(5)})
+    assert not masked(nf.sum(x) + nf.sum(nf.cast(ids, "float32")), {x: rows(5, 3), ids: [1, 2]})
 
 
 def test_bits_do_not_depend_on_what_is_cached(backend):
@@ -164,7 +210,7 @@ def test_a_fits_short_batch_shares_the_plan_and_its_history_can_be_saved(session
         return [padded.get(dim.symbol, "exact") for dim in fed.shape]
 
     shapes = (5, 3), (8, 9), (6, 3), (8, 3)
-    wanted = [[8, "exact"], [8, None], [None, None], ["exact", "exact"]]
+    wanted = [[8, "exact"], [8, None], [None, None], [8, "exact"]]
     assert [choice(step.sizes, x, shape) for shape in shapes] == wanted
     assert [choice(again, other, shape) for shape in shapes] == wanted
 

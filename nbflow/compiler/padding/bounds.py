@@ -51,6 +51,9 @@ _LARGEST_SHARED = 4096
 _FINER = 48, 128
 """Steps that take so many times the share of compiling get twice, and four times, the bounds."""
 
+_WASTEFUL = 10_000
+"""A short batch does without the full one's plan if that wastes the time of ten compilations."""
+
 _NEARBY = 32
 """How far below a refused bound others are tried one by one, as for a stride or a split."""
 
@@ -75,10 +78,7 @@ class PaddedStep:
         self.graph, self._true_dims, self._pinned, self._extents = pad_graph(step)
         self._constraints = Constraints(step.results)
         self._implied = Constraints(filled[len(values) :])
-        copied = sum(dims.count(x.shape) for x in (*step.feeds, *step.fetches))
-        self._time = _time(ordered(step.results), COSTS[kind]) + copied * _COPY
-        kinds = [node.op.kind for node in all_nodes(step.results)]
-        self._allowance = _COMPILE * (len(kinds) + _PARTS * kinds.count(Kind.COMPOSITE))
+        self._step, self._costs = step, COSTS[kind]
         self._excess = functools.lru_cache(256)(self._excess_at)
 
     def allows(self, sizes: Sizes) -> bool:
@@ -95,6 +95,8 @@ class PaddedStep:
 
     def bounds(self, sizes: Sizes, settled: Sizes) -> Bounds:
         """Bounds for `sizes`, which the graph allows. Those in `settled` are taken if they fit."""
+        if self._wastes(sizes, settled):
+            settled = {}
         pins = {k: node for k in sizes if (node := self._pinned.get(cast(Size, dims.as_dim(k))))}
         wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}})
         found, obstacle = dict(sizes), next(iter(pins.items()), None)
@@ -113,7 +115,8 @@ class PaddedStep:
         return Bounds(found, obstacle)
 
     def _ladder(self, sizes: Sizes, settled: Sizes) -> dict[str, int]:
-        names = [name for name in sizes if name not in settled]
+        if not (names := [name for name in sizes if name not in settled]):
+            return dict(settled)
 
         def excess(bounds: Iterable[int]) -> float:
             return self._excess(*settled.items(), *zip(names, bounds, strict=True))
@@ -127,9 +130,24 @@ class PaddedStep:
         rounded = (-(-sizes[name] // step) * step for name, step in zip(names, steps, strict=True))
         return {**settled, **dict(zip(names, rounded, strict=True))}
 
+    def _wastes(self, sizes: Sizes, settled: Sizes) -> bool:
+        """As when a step that took too long is tried again on a few rows."""
+        if (bounds := {**sizes, **settled}) == sizes:
+            return False
+        return self._excess(*bounds.items()) - self._excess(*sizes.items()) > _WASTEFUL
+
     def _excess_at(self, *bounds: tuple[str, int]) -> float:
         """The time of a run, over its share of the time of compiling."""
-        return int(dims.substitute(self._time, dict(bounds))) / (self._allowance or 1)
+        time, allowance = self._estimates
+        return int(dims.substitute(time, dict(bounds))) / (allowance or 1)
+
+    @functools.cached_property
+    def _estimates(self) -> tuple[Dim, int]:
+        step = self._step
+        copied = sum(dims.count(x.shape) for x in (*step.feeds, *step.fetches))
+        kinds = [node.op.kind for node in all_nodes(step.results)]
+        allowance = _COMPILE * (len(kinds) + _PARTS * kinds.count(Kind.COMPOSITE))
+        return _time(ordered(step.results), self._costs) + copied * _COPY, allowance
 
     def _highest(self, sizes: Sizes, others: Sizes, names: list[str], top: int) -> int:
         """A bound up to `top` that `names` can share, such as the length of a table they index."""

@@ -22,14 +22,16 @@ class Padding:
     """Runs the true `sizes` of a step at `bounds`."""
 
     def __init__(self, step: PaddedStep, sizes: Sizes, bounds: Sizes) -> None:
-        self.step, self.bounds = step, bounds
+        self.step, self.sizes, self.bounds = step, sizes, bounds
+        self.full = bounds.items() <= sizes.items()
+        """Whether there is nothing to pad, as in a full batch."""
         self._true_sizes = np.array(step.true_sizes(sizes), INT64).view(Unchanging)
         self._feeds = _shapes(step.graph.feeds[:-1], bounds)
         self._fetches = _shapes(step.graph.fetches, sizes)
 
     def padded(self, feeds: Staged) -> list[Any]:
         """The feeds, with zeros up to the bounds, and then the true sizes."""
-        return [*map(_padded, feeds, self._feeds), self._true_sizes]
+        return [*(feeds if self.full else map(_padded, feeds, self._feeds)), self._true_sizes]
 
     def trimmed(self, fetches: Sequence[Array]) -> list[Array]:
         """The true part of each fetch."""
