@@ -14,7 +14,15 @@ def numbers(*shape, dtype="float32"):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 7, 1), (5, 1, 3), (37, 19, 67), (3, 5003, 17), (512, 300, 512), (1100, 1024, 900)],
+    [
+        (1, 7, 1),
+        (5, 1, 3),
+        (37, 19, 67),
+        (3, 5003, 17),
+        (512, 300, 512),
+        (1100, 1024, 900),
+        (300, 9001, 600),
+    ],
 )
 def test_a_product_and_its_gradients(compiled, m, k, n, dtype):
     arrays = numbers(m, k, dtype=dtype), numbers(k, n, dtype=dtype), numbers(m, n, dtype=dtype)
@@ -35,7 +43,8 @@ def test_a_product_whose_two_factors_are_packed(compiled):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(700, 650, 530), (3001, 100, 500), (1100, 128, 128)]
+    ("rows", "inputs", "outputs"),
+    [(700, 650, 530), (3001, 100, 500), (1100, 128, 128), (700, 600, 530)],
 )
 def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inputs, outputs):
     first, second = numbers(rows, inputs), numbers(rows, outputs)
@@ -55,7 +64,7 @@ def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns):
         np.testing.assert_array_equal(step({x: data}), exact.swapaxes(1, 2) @ exact)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (33, 2), (70_001, 3), (3, 70_001)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (33, 2), (70_001, 3), (3, 70_001), (500, 1001)])
 def test_reductions_along_each_axis(compiled, shape):
     x, data = nf.placeholder(shape), numbers(*shape)
     cases = [(name, axis) for name in ("sum", "max", "argmax") for axis in (0, 1, None)]

@@ -135,6 +135,14 @@ class Place:
             name, pointers = self._masked("store", "scatter", value)
             text.do(text.call("void", name, value, pointers, f"i32 {size}", mask))
 
+    def prefetch(self, ahead: int) -> None:
+        """Ask the second-level cache for what lies further on, even past the buffer's end."""
+        pointer = f"ptr {self._step(self._pointer, literal(ahead))}"
+        read, second_level, data = "i32 0", "i32 2", "i32 1"
+        self._text.do(
+            self._text.call("void", "llvm.prefetch.p0", pointer, read, second_level, data)
+        )
+
     def _step(self, pointer: str, by: Reg) -> str:
         if by.text == "0":
             return pointer

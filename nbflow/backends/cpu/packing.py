@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from nbflow.backends.cpu.processor import Processor
-from nbflow.backends.cpu.tiling import CACHED_BYTES, lanes_for
+from nbflow.backends.cpu.tiling import CACHED_BYTES, PAGE_PART, lanes_for
 from nbflow.backends.host_memory import CACHE_LINE
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel, load, store
@@ -25,8 +25,8 @@ _ALWAYS_WORTH_COMPACTING = 512
 
 _MUCH_LARGER = 16
 
-_PAGE_PART = 2048
-"""Bytes. Loads that are further apart are not prefetched, and each needs its own page."""
+_ROWS = 12
+"""A panel of so many rows holds two full tiles. One as wide as a cache line has tiles of four."""
 
 _FAR_APART = 512
 """Loads that are a multiple of this many bytes apart compete for a small part of the cache."""
@@ -62,9 +62,9 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
         sparse = reuse >= needed and _sparse(gap, kernel.width)
         crowded = contiguous and (sparse or _crowded(gap, kernel.width, reuse))
         if crowded or (side == columns and not contiguous and reuse >= _WORTH_TRANSPOSING):
-            tile = processor.registers // 8 * lanes
-            width = tile if side == columns else CACHE_LINE // size
             axis = own[side][-1]
+            rows = CACHE_LINE // size if axis.size % _ROWS else _ROWS
+            width = processor.registers // 8 * lanes if side == columns else rows
             whole = axis.size - axis.size % width
             if side == columns and 8 * width <= whole < axis.size and reuse >= _WORTH_COMPACTING:
                 # Panels need a whole number of them. The last few columns go by themselves.
@@ -92,7 +92,7 @@ def _crowded(gap: int, iterations: int, reuse: int) -> bool:
 
 def _sparse(gap: int, iterations: int) -> bool:
     """Whether a column of loads that are `gap` bytes apart is spread over too many pages."""
-    return gap >= _PAGE_PART and gap * iterations >= 2 * CACHED_BYTES
+    return gap >= PAGE_PART and gap * iterations >= 2 * CACHED_BYTES
 
 
 def _pack(kernel: Kernel, side: int, axis: Axis, width: int, device: str) -> tuple[Kernel, Kernel]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from nbflow.backends.cpu.accesses import Place, Point, index_value, require
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.primitives import compute, primitive
-from nbflow.backends.cpu.tiling import Tiling, tile_order
+from nbflow.backends.cpu.tiling import Tiling, prefetch_distance, tile_order
 from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
 from nbflow.ir.index import Axis
@@ -148,10 +148,13 @@ class _Printer:
         reductions = [code for code in codes if code.op == "reduce"]
         body = codes[: len(codes) - len(reductions)]
         across = tiling.axis in self.kernel.inner
+        ahead = {code: by for code in body if (by := prefetch_distance(self.kernel, tiling, code))}
 
         def iteration(moved: list[Point], totals: list[Reg]) -> list[Reg]:
             results, old = [], iter(totals)
             for point, row in zip(moved, values, strict=True):
+                for code, by in ahead.items():
+                    Place(text, self._bases[code.payload.buffer], code, point, None).prefetch(by)
                 known = dict(row)
                 self._run(body, point, known)
                 for reduction in reductions:

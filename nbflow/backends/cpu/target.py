@@ -103,4 +103,6 @@ def _parts(kernel: Kernel) -> int:
     # The partial results must stay small beside the operands, unless a sum is very long.
     largest = max(code.payload.buffer.size for code in kernel.loads or kernel.stores)
     usual = min(kernel.width // (_LONGEST_REDUCTION // 2), largest // kernel.rows // 4, _MOST_PARTS)
+    if kernel.product is not None:  # it reads each operand many times, so the cache counts for more
+        usual = max(usual, min(-(-kernel.width // _LONGEST_REDUCTION), largest // kernel.rows // 2))
     return max(usual, min(kernel.width // _LONGEST_SUM, _MOST_PARTIALS // kernel.rows))
