@@ -133,6 +133,14 @@ DOUBTFUL = [
     (lambda: nf.sigmoid_cross_entropy(nf.sigmoid(learnt(1))[:, 0], data()), "sigmoid itself"),
     (lambda: nf.sigmoid_cross_entropy(nf.softmax(learnt()), data(3)), "before the softmax"),
     (lambda: nf.softmax_cross_entropy(nf.sigmoid(learnt()), data(3)), "before the sigmoid"),
+    (
+        lambda: nf.softmax_cross_entropy(nf.vmap(nf.softmax)(learnt()), data(3)),
+        "before the softmax",
+    ),
+    (
+        lambda: nf.softmax_cross_entropy(nf.dropout(nf.softmax(learnt()), keep_prob=0.5), data(3)),
+        "before the softmax",
+    ),
     (lambda: nf.softmax_cross_entropy(nf.log_softmax(nf.softmax(learnt())), data(3)), "itself"),
     (lambda: nf.categorical_cross_entropy(nf.softmax(nf.softmax(learnt())), data(3)), "Leave one"),
     (lambda: nf.mean_squared_error(nf.sigmoid(nf.sigmoid(learnt())), data(3)), "Leave one"),

@@ -39,6 +39,11 @@ class LiftedOp(TensorOp):
     inner: Op = field(kw_only=True)
 
 
+def unlifted(op: Op) -> Op:
+    """What `op` does to one row, behind any number of `vmap`s."""
+    return unlifted(op.inner) if isinstance(op, LiftedOp) else op
+
+
 def one_call(function: Callable[..., Any], module: str = "nbflow.ops") -> Callable[..., Any]:
     """`function`, with one origin for all the nodes of a call, so that a picture has one box."""
 

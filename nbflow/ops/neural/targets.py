@@ -15,10 +15,11 @@ from nbflow.ir.traversal import ordered
 from nbflow.ir.types import INT64
 from nbflow.ops.core.axes import one_axis
 from nbflow.ops.core.promotion import cast, cast_op, promote
-from nbflow.ops.core.record import TensorOp
+from nbflow.ops.core.record import TensorOp, unlifted
 from nbflow.ops.core.sources import as_tensor, placeholder_op
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.ops.elementwise.activations import sigmoid
+from nbflow.ops.elementwise.arithmetic import multiply
 from nbflow.ops.elementwise.logic import not_equal, where
 from nbflow.ops.families import check
 from nbflow.ops.neural.softmax import log_softmax_op, softmax_op
@@ -158,24 +159,28 @@ def _behind_views(x: Value) -> Value:
 def activations(x: Value) -> list[Value]:
     """The results of the softmaxes and sigmoids that lead straight to `x`, the last one first."""
     found = []
-    while (x := _behind_views(x)).node.op in (softmax_op, sigmoid, log_softmax_op):
-        if x.node.op is not log_softmax_op:  # its result can serve as logits
+    while True:
+        x = _behind_views(x)
+        op = unlifted(x.node.op)
+        dropped = op is multiply and x.node.origin.call == "dropout"
+        if op in (softmax_op, sigmoid):
             found.append(x)
+        elif not dropped and op is not log_softmax_op:  # whose result can serve as logits
+            return found
         x = x.node.inputs[0]
-    return found
 
 
 def notice_activations(op: str, prediction: Tensor, own: str = "") -> None:
     """Warn if an activation is applied twice on the way into a loss, which may apply its `own`."""
     found = activations(prediction)
     if own and found:
-        name = found[0].node.op.name
+        name = unlifted(found[0].node.op).name
         warn(
             f"{op} applies the {own} itself, but {name_of(found[0])} is already the output of a "
             f"{name}.\n{lines_of(found[:1])}\nPass the logits from before the {name}."
         )
     elif len(found) > 1:
-        outer, inner = (x.node.op.name for x in found[:2])
+        outer, inner = (unlifted(x.node.op).name for x in found[:2])
         warn(
             f"{op} is given the {outer} of what is already the output of a {inner}.\n"
             f"{lines_of(found[1::-1])}\nLeave one of them out."
