@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nbflow.backends.cpu.packing import packed
 from nbflow.backends.cpu.processor import Processor
-from nbflow.backends.cpu.tiling import lanes_for
+from nbflow.backends.cpu.tiling import CACHED_BYTES, lanes_for
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.loops import LARGE
@@ -18,9 +18,6 @@ _LONGEST_REDUCTION = 2048
 """Operands of a longer one would leave the second-level cache, and its sum would round badly."""
 
 _MOST_PARTS = 2048
-
-_LARGE_CACHE = 1 << 20
-"""The second-level cache of nearly every processor with AVX-512 is at least so large."""
 
 _SHORT = 16
 """A shorter axis, such as a filter's taps, would leave vectors half empty."""
@@ -59,9 +56,10 @@ class CpuTarget(Target):
             ]
         if not isinstance(task, Launch):
             return [task]
-        if parts := _parts_in_cache(task.kernel, self._processor):
+        parts = _parts_in_cache(task.kernel)
+        if parts and self._processor.vector_bytes >= 64:  # its wider tiles need no copy then
             return _split(task, parts)
-        return [part for launch in packed(task, self._processor) for part in _split(launch)]
+        return [part for launch in packed(task, self._processor) for part in _split(launch, parts)]
 
     def _in_loop(self, task: Task, times: int, changing: set[Buffer]) -> Sequence[Task]:
         """With a copy of its weights, which is hoisted out of the loop."""
@@ -79,20 +77,20 @@ def _split(launch: Launch, least: int = 1) -> list[Launch]:
     )
 
 
-def _parts_in_cache(kernel: Kernel, processor: Processor) -> int:
-    """For a dense layer's weight gradient, so many stretches that neither factor needs a copy.
+def _parts_in_cache(kernel: Kernel) -> int:
+    """For a dense layer's weight gradient, so many stretches that each stays in the cache.
 
-    Both are read a row at a time, and a stretch of those rows stays in a large cache. It is 0 for
-    any other kernel, or if the partial results would not be small beside the factors.
+    Both of its factors are read a row at a time. It is 0 for any other kernel, or if the partial
+    results would not be small beside the factors.
     """
     product = kernel.product
-    if product is None or processor.vector_bytes < 64 or any(x.op != "load" for x in product.args):
+    if product is None or any(x.op != "load" for x in product.args):
         return 0
     factors = [factor.payload for factor in product.args]
     by_row = all(any(x.address.stride(axis) == 1 for axis in kernel.outer) for x in factors)
     largest = max((x.buffer for x in factors), key=lambda buffer: buffer.size)
-    parts = -(-largest.nbytes // _LARGE_CACHE)
-    small = max(parts, 3) <= largest.size // kernel.rows // 3
+    parts = -(-largest.nbytes // CACHED_BYTES)
+    small = max(parts, 3) <= largest.size // kernel.rows // 2
     return parts if by_row and small and len(kernel.outer) == 2 else 0
 
 
