@@ -152,9 +152,9 @@ class _Printer:
 
         def iteration(moved: list[Point], totals: list[Reg]) -> list[Reg]:
             results, old = [], iter(totals)
+            for (code, by), point in itertools.product(ahead.items(), moved[: tiling.vectors]):
+                Place(text, self._bases[code.payload.buffer], code, point, None).prefetch(by)
             for point, row in zip(moved, values, strict=True):
-                for code, by in ahead.items():
-                    Place(text, self._bases[code.payload.buffer], code, point, None).prefetch(by)
                 known = dict(row)
                 self._run(body, point, known)
                 for reduction in reductions:

@@ -139,12 +139,13 @@ def prefetch_distance(kernel: Kernel, tiling: Tiling, code: Scalar) -> int:
 
     In a sum over the rows of a wide matrix each load is on a new page, which is not foreseen.
     """
-    if code.op != "load" or kernel.product is not None or offset_of(code) is not None:
+    if code.op != "load" or offset_of(code) is not None:
         return 0
     (buffer, address), axis = code.payload, kernel.inner[-1]
     gap = address.stride(axis) or 0
     far = gap * code.dtype.itemsize >= PAGE_PART and address.stride(tiling.axis) == 1
-    return gap * _AHEAD if far and buffer.nbytes > 2 * CACHED_BYTES and axis.size > _AHEAD else 0
+    large = buffer.nbytes > 2 * CACHED_BYTES and axis.size > 4 * _AHEAD
+    return gap * _AHEAD if far and large else 0
 
 
 def _slots(kernel: Kernel, tiling: Tiling, codes: list[Scalar]) -> tuple[float, float]:
@@ -162,7 +163,8 @@ def _slots(kernel: Kernel, tiling: Tiling, codes: list[Scalar]) -> tuple[float, 
         contiguous &= offset is None or tiling.axis not in kernel.varies[offset]
         scattered = tiling.axis in varies and not contiguous
         slots = 2 * tiling.lanes + 1 if scattered else 1
-        if tiling.axis not in varies and _takes_a_line_each(kernel, tiling, code):
+        shared = tiling.axis not in varies and _takes_a_line_each(kernel, tiling, code)
+        if shared or (not scattered and _evicts_itself(kernel, code)):
             slots = _NEW_LINE
         memory += copies * slots * (1 + (code.op == "store"))
     return memory, arithmetic
@@ -173,6 +175,14 @@ def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
     axes = (tiling.unrolled, *kernel.inner[-1:])
     gaps = (step(access.payload.address, axis) * access.dtype.itemsize for axis in axes)
     return all(gap >= CACHE_LINE for gap in gaps)
+
+
+def _evicts_itself(kernel: Kernel, access: Scalar) -> bool:
+    """Whether a product's iterations load more lines of one set of the cache than it holds."""
+    if kernel.product is None or access not in kernel.product.args or kernel.width <= 2 * _WAYS:
+        return False
+    gap = step(access.payload.address, kernel.inner[-1]) * access.dtype.itemsize
+    return bool(gap) and gap % _SET_BYTES == 0
 
 
 def _collides(kernel: Kernel, axis: Axis) -> bool:
