@@ -120,3 +120,15 @@ def test_a_large_step_compiles_in_bfloat16(model):
     loss, feeds = built(model)
     tasks, addresses = planned(feeds, [], nf.optim.Adam().updates(loss), precision="bfloat16")
     assert compiles(grids_of(tasks, addresses), 80)
+
+
+def test_more_cores_compile_the_same_launches_in_more_modules():
+    pytest.importorskip("cuda.bindings")
+    from nbflow.backends.cuda.codegen import nvrtc
+
+    grids = grids_of(*training_step("tiny"))
+    few, many = (nvrtc.build(grids, 90, cores=cores) for cores in (1, 16))
+    assert len(few) < len(many)
+    assert sorted(name for module in many for name in module.names) == sorted(
+        {grid.name for grid in grids}
+    )

@@ -14,8 +14,8 @@ from nbflow.backends import code_cache
 from nbflow.backends.cuda.codegen.launches import Grid
 from nbflow.ir.errors import DeviceError
 
-_MODULE_CHARACTERS = 12_000
-"""Each module costs time of its own, but a plan with more source than this gains from threads."""
+_MODULE_CHARACTERS, _FEWEST_CHARACTERS = 12_000, 3_000
+"""Each module costs time of its own, so they are made smaller only for cores that would idle."""
 
 _MOST_THREADS = 16
 
@@ -27,13 +27,17 @@ class Module(NamedTuple):
     names: list[str]
 
 
-def build(grids: Iterable[Grid], architecture: int, exact: bool = True) -> list[Module]:
+def build(
+    grids: Iterable[Grid], architecture: int, exact: bool = True, cores: int = 1
+) -> list[Module]:
     """Compile for a compute capability such as 90, or take the code from the disk cache.
 
     Unless `exact`, a float32 quotient or root may be off by two units in its last place.
     """
     unique = list({grid.name: grid for grid in grids}.values())
-    modules = min(len(unique), 1 + len(_generated(unique)) // _MODULE_CHARACTERS)
+    characters = len(_generated(unique))
+    for_cores = min(cores, _MOST_THREADS, characters // _FEWEST_CHARACTERS)
+    modules = min(len(unique), max(1 + characters // _MODULE_CHARACTERS, for_cores))
     shares = [unique[first::modules] for first in range(modules)]
 
     def one(share: list[Grid]) -> Module:
