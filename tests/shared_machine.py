@@ -57,6 +57,9 @@ class Process:
 def site(folder, monkeypatch, settings):
     """Put `settings` in force, and yield a function that starts a `Process`."""
     gc.collect()  # the sessions of earlier tests would count
+    for session in [each for each in gc.get_objects() if type(each) is nf.Session]:
+        if not session.closed:
+            session.release()
     (folder / "site.toml").write_text(f"ledger = '{folder}'\n{settings}", "utf-8")
     monkeypatch.setenv("NBFLOW_SITE", str(folder / "site.toml"))
     monkeypatch.setenv("JUPYTERHUB_USER", "ada")
