@@ -70,3 +70,12 @@ def test_a_short_last_batch_costs_no_compilation(session, compiled):
     before = len(compiled)
     model.trainer.fit(model.data, steps=9, batch_size=16)
     assert 2 in model.trainer.history.batch_sizes and len(compiled) == before > 0
+
+
+@on_cpu_and_gpu
+def test_what_fills_a_short_batch_adds_nothing_to_a_sum_over_rows(session):
+    x, w = nf.placeholder(("batch", 2)), nf.variable([1.0, 1.0])
+    trainer = nf.Trainer(nf.sum(x, 0) @ w, nf.optim.SGD(1.0), session=session, quiet=True)
+    data = np.arange(1, 43, dtype="float32").reshape(21, 2)
+    trainer.fit({x: data}, epochs=2, batch_size=8)
+    np.testing.assert_array_equal(session.run(w), 1 - 2 * data.sum(0))

@@ -20,6 +20,7 @@ from nbflow.ir.traversal import ordered, rebuild, rewrite
 from nbflow.ir.types import Array
 from nbflow.ops.core.record import TensorOp, like_first
 from nbflow.ops.core.tensor import Tensor
+from nbflow.ops.families import elementwise
 from nbflow.ops.shapes.slicing import slice_along
 
 Along = tuple[tuple[int, int], ...]
@@ -53,6 +54,11 @@ def _element(position: Position, x: Operand, sizes: Operand, *, along: Along, fi
 mask_op = TensorOp("mask", Kind.INDEXED, infer=like_first, reference=_reference, scalar=_element)
 """`x` with `fill` beyond the true size of some axes. It selects, since 0 * NaN would be NaN."""
 
+zero_padded = elementwise(
+    "zero_padded", takes="any", reference=lambda x: x, scalar=lambda x: x, simplify=lambda x: x
+)
+"""`x`, with its builder's promise that zeros follow its true elements. It then needs no mask."""
+
 
 class TrueSizes:
     """The vector of true sizes, as one graph or loop body sees it. All share `places`."""
@@ -70,6 +76,10 @@ class TrueSizes:
     def of(self, dim: Size) -> Tensor:
         """The true value of `dim`, as an int64 scalar."""
         return slice_along(self.vector, 0, self.place(dim), 1).reshape(())
+
+    def note_zeroed(self, x: Value) -> None:
+        """Take note that the padding of `x` is zero as it is."""
+        self._zeroed.add(x)
 
     def masked(self, x: Value, fill: Any, axes: Iterable[int] | None = None) -> Value:
         """`x` with `fill` in the padding of `axes`, or of all axes."""

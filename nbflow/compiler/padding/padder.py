@@ -11,7 +11,7 @@ import numpy as np
 from nbflow import ops
 from nbflow.compiler.padding.control import padded_control
 from nbflow.compiler.padding.host import on_true_elements
-from nbflow.compiler.padding.masks import TrueSizes
+from nbflow.compiler.padding.masks import TrueSizes, zero_padded
 from nbflow.compiler.padding.rearranging import AS_GATHERS
 from nbflow.compiler.sizes import all_nodes, dynamic_dims, sizes_among
 from nbflow.compiler.step_graph import StepGraph
@@ -113,6 +113,10 @@ class _Padder:
 
     def size(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         return [ops.cast(self.true.of(node.attrs["size"]), node.attrs["dtype"])]
+
+    def promised(self, node: Node, inputs: Inputs) -> Sequence[Value]:
+        self.true.note_zeroed(inputs[0])
+        return inputs
 
     def composite(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         """It stays whole, for a library to claim, if nothing in its expansion has to change."""
@@ -256,6 +260,7 @@ _BY_OP: dict[Op, _Rule] = {
     windows.overlap_op: _Padder.overlap,
     slicing.pad_op: _Padder.pad,
     size_op: _Padder.size,
+    zero_padded: _Padder.promised,
 }
 """The primitives that index their operands in a way of their own, and the composites that need
 no expansion. Any other op of those kinds pins its dims, and so is slow but never wrong."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbflow import ops
+from nbflow.compiler.padding.masks import zero_padded
 from nbflow.ir import origin
 from nbflow.ir.graph import Value
 from nbflow.ir.traversal import RewriteRule, rebuild, rewrite
@@ -149,6 +150,7 @@ class OnDevice(Source):
 
     A batch is a variable that the step before it has filled, as are the row numbers of the next.
     That keeps both gathers off a GPU's critical path, and an aborted step does not move on.
+    A short batch is filled up with the row number -1, which gives zeros.
     """
 
     def __init__(self, session: Session, table: Table, whole: Columns, size: int) -> None:
@@ -166,8 +168,10 @@ class OnDevice(Source):
             with origin.within(device=store.variable.node.origin.device):
                 empty = np.zeros((size, *store.shape[1:]), x.dtype)
                 batch = ops.variable(empty, x.dtype, "batch", trainable=False)
-                self.updates[batch] = gather_op(store.variable, self._rows)
-                self.replacements[x] = slice_along(batch, 0, 0, x.shape[0])
+                is_row = ops.expand_dims(self._rows >= 0, range(1, batch.ndim))
+                rows = gather_op(store.variable, self._rows)
+                self.updates[batch] = ops.where(is_row, rows, ops.zeros((), x.dtype))
+                self.replacements[x] = zero_padded(slice_along(batch, 0, 0, x.shape[0]))
                 self.replacements[x].label = x.label
         self._advance = session.compile([], updates=self.updates)
         self._advance.warns_if_stale = False
@@ -193,7 +197,7 @@ class OnDevice(Source):
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
         assert self.table and self.length
         rows, size = self.table.rows, self.usual_size
-        numbers = np.zeros(self._order.sizes, INT64)
+        numbers = np.full(self._order.sizes, -1, INT64)
         numbers.reshape(-1)[:rows] = np.arange(rows) if order is None else order
         self.session.write(
             {self._order: numbers, self._rows: numbers[first], self._next: first + 1}
