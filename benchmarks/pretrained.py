@@ -2,12 +2,11 @@
 
     python -m benchmarks.pretrained [--backend gpu] [--random [--layers N]] [--steps N]
 
-The peer is `transformers`. Without that library it is the plain PyTorch GPT-2 below, which has less
-overhead. `--random` writes a model of GPT-2's sizes, for a machine that cannot download one.
+The peer is `transformers`. `--random` writes a model of GPT-2's sizes, for a machine that cannot
+download one.
 """
 
 import argparse
-import importlib.util
 import json
 import os
 import resource
@@ -24,7 +23,7 @@ from benchmarks import report
 NAME = "openai-community/gpt2"
 PROMPT = np.random.default_rng(0).integers(0, 50257, (1, 16))
 BATCH = np.random.default_rng(1).integers(0, 50257, (2, 129))
-RANK, HEADS = 4, 12
+RANK = 4
 
 
 def write_random(folder, layers):
@@ -87,8 +86,7 @@ def theirs(folder, backend, steps, repeats):
     import torch
 
     device = "cuda" if backend == "gpu" else "cpu"
-    peer = with_transformers if importlib.util.find_spec("transformers") else with_plain_torch
-    generate, adapt = peer(folder, device)
+    generate, adapt = with_transformers(folder, device)
     prompt, batch = torch.tensor(PROMPT, device=device), torch.tensor(BATCH)
     with torch.no_grad():
         text = generate(prompt, steps).cpu().numpy()
@@ -113,7 +111,7 @@ def theirs(folder, backend, steps, repeats):
         optimizer.step()
         return loss.item()
 
-    return text, generating, median_seconds(step, repeats), peer.__name__.removeprefix("with_")
+    return text, generating, median_seconds(step, repeats)
 
 
 def with_transformers(folder, device):
@@ -137,66 +135,17 @@ def with_transformers(folder, device):
     return generate, adapt
 
 
-def with_plain_torch(folder, device):
-    import torch
-    from safetensors.numpy import load_file
-    from torch.nn import functional
-
-    arrays = load_file(Path(folder, "model.safetensors"))
-    w = {key: torch.tensor(array, device=device) for key, array in arrays.items()}
-    layers = sum(key.endswith("ln_1.weight") for key in w)
-
-    def dense(x, name):
-        return functional.linear(x, w[f"{name}.weight"].T, w[f"{name}.bias"])
-
-    def norm(x, name):
-        return functional.layer_norm(x, (768,), w[f"{name}.weight"], w[f"{name}.bias"])
-
-    def hidden(tokens, past, adapters=()):
-        start, rate = past[0][0].shape[2] if past else 0, 0.1 * bool(adapters)
-        x = w["wte.weight"][tokens] + w["wpe.weight"][start : start + tokens.shape[1]]
-        x = functional.dropout(x, rate)
-        for n in range(layers):
-            h = norm(x, f"h.{n}.ln_1")
-            qkv = dense(h, f"h.{n}.attn.c_attn")
-            qkv = qkv + adapters[n](h) if adapters else qkv
-            q, k, v = qkv.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-            if start:
-                k, v = torch.cat([past[n][0], k], 2), torch.cat([past[n][1], v], 2)
-            past[n] = k, v
-            h = functional.scaled_dot_product_attention(q, k, v, is_causal=not start)
-            h = dense(h.transpose(1, 2).flatten(2), f"h.{n}.attn.c_proj")
-            x = x + functional.dropout(h, rate)
-            h = functional.gelu(
-                dense(norm(x, f"h.{n}.ln_2"), f"h.{n}.mlp.c_fc"), approximate="tanh"
-            )
-            x = x + functional.dropout(dense(h, f"h.{n}.mlp.c_proj"), rate)
-        return norm(x, "ln_f")
-
-    def generate(prompt, steps):
-        pieces, past = [prompt], {}
-        for _ in range(steps):
-            pieces.append((hidden(pieces[-1], past)[:, -1:] @ w["wte.weight"].T).argmax(2))
-        return torch.cat(pieces, 1)
-
-    def adapt(adapter):
-        adapters = [adapter() for _ in range(layers)]
-        return lambda tokens: hidden(tokens, {}, adapters) @ w["wte.weight"].T
-
-    return generate, adapt
-
-
 def compare(folder, backend, steps, repeats):
     seconds, memory = report.apart(first_logits, folder, backend)
     report.check("seconds from the import to GPT-2's first logits", seconds, 10)
     if backend == "cpu":
         report.check("peak memory of that process, over the weights", memory, 1.5)
     text, *mine = report.apart(ours, folder, backend, steps, repeats)
-    their_text, *others, peer = report.apart(theirs, folder, backend, steps, repeats)
-    report.check(f"tokens that differ from those of {peer}", np.sum(text != their_text), 0)
+    their_text, *others = report.apart(theirs, folder, backend, steps, repeats)
+    report.check("tokens that differ from those of transformers", np.sum(text != their_text), 0)
     jobs = f"generating {steps} tokens", f"a LoRA step on {BATCH[:, 1:].shape} tokens"
     for job, a, b in zip(jobs, mine, others, strict=True):
-        report.check(f"{job}, over {peer}", a / b, 1, f"({a * 1e3:.1f} and {b * 1e3:.1f} ms)")
+        report.check(f"{job}, over transformers", a / b, 1, f"({a * 1e3:.1f} and {b * 1e3:.1f} ms)")
 
 
 def run(backend, random=False, layers=12, steps=50, repeats=5):
