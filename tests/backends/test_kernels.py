@@ -44,7 +44,7 @@ def test_a_product_whose_two_factors_are_packed(compiled):
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(700, 650, 530), (3001, 100, 500), (1100, 128, 128), (700, 600, 530)],
+    [(700, 650, 530), (3001, 100, 500), (1100, 128, 128), (700, 600, 530), (1030, 1024, 1000)],
 )
 def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inputs, outputs):
     first, second = numbers(rows, inputs), numbers(rows, outputs)

@@ -7,6 +7,7 @@ those vectors from one factor, and one number for each row from the other.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.cpu.tiling import CACHED_BYTES, PAGE_PART, lanes_for
@@ -27,6 +28,9 @@ _MUCH_LARGER = 16
 
 _ROWS = 12
 """A panel of so many rows holds two full tiles. One as wide as a cache line has tiles of four."""
+
+_HEAVY = 10**9
+"""Multiply-adds from which full tiles are worth a second kernel, for the rows left over."""
 
 _FAR_APART = 512
 """Loads that are a multiple of this many bytes apart compete for a small part of the cache."""
@@ -52,7 +56,7 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
     across = all(product.args[columns].payload.address.stride(axis) != 1 for axis in wide)
     if across and narrow[-1].size >= lanes and count(wide) >= _MUCH_LARGER * times * count(narrow):
         columns = 1 - columns
-    copies = []
+    copies: list[Kernel] = []
     for side in (columns, 1 - columns):
         factor, reuse = product.args[side], count(own[1 - side]) * (times if side == columns else 1)
         address, size = factor.payload.address, factor.dtype.itemsize
@@ -62,23 +66,29 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
         sparse = reuse >= needed and _sparse(gap, kernel.width)
         crowded = contiguous and (sparse or _crowded(gap, kernel.width, reuse))
         if crowded or (side == columns and not contiguous and reuse >= _WORTH_TRANSPOSING):
-            axis = own[side][-1]
-            rows = CACHE_LINE // size if axis.size % _ROWS else _ROWS
+            axis, line = own[side][-1], CACHE_LINE // size
+            heavy = kernel.rows * kernel.width >= _HEAVY and axis.size % line == 0
+            rows = _ROWS if heavy or axis.size % _ROWS == 0 else line
             width = processor.registers // 8 * lanes if side == columns else rows
             whole = axis.size - axis.size % width
-            if side == columns and 8 * width <= whole < axis.size and reuse >= _WORTH_COMPACTING:
-                # Panels need a whole number of them. The last few columns go by themselves.
-                main, rest = (
-                    restricted(launch, axis, r) for r in (range(whole), range(whole, axis.size))
-                )
-                return [*packed(rest, processor, times), *packed(main, processor, times)]
+            pays = reuse >= _WORTH_COMPACTING if side == columns else heavy
+            if pays and 8 * width <= whole < axis.size:
+                # Panels need a whole number of them. What is left over goes by itself.
+                reader = dataclasses.replace(launch, kernel=kernel)
+                ranges = range(whole, axis.size), range(whole)
+                parts = (packed(restricted(reader, axis, r), processor, times) for r in ranges)
+                return [*_launches(launch, copies), *itertools.chain(*parts)]
             if side != columns and whole < axis.size:
                 width = 1  # rows do without panels: each is then read from end to end
             copy, kernel = _pack(kernel, side, axis, width, launch.device)
             copies.append(copy)
     if not copies:
         return [launch]
-    return [dataclasses.replace(launch, kernel=normalise(each)) for each in (*copies, kernel)]
+    return _launches(launch, [*copies, kernel])
+
+
+def _launches(like: Launch, kernels: list[Kernel]) -> list[Launch]:
+    return [dataclasses.replace(like, kernel=normalise(each)) for each in kernels]
 
 
 def _crowded(gap: int, iterations: int, reuse: int) -> bool:

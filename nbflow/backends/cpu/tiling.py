@@ -171,10 +171,10 @@ def _slots(kernel: Kernel, tiling: Tiling, codes: list[Scalar]) -> tuple[float, 
 
 
 def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
-    """Whether an element shares its cache line with neither the next row nor the next iteration."""
+    """Whether an element seldom shares its cache line with the next row or the next iteration."""
     axes = (tiling.unrolled, *kernel.inner[-1:])
     gaps = (step(access.payload.address, axis) * access.dtype.itemsize for axis in axes)
-    return all(gap >= CACHE_LINE for gap in gaps)
+    return all(2 * gap > CACHE_LINE for gap in gaps)
 
 
 def _evicts_itself(kernel: Kernel, access: Scalar) -> bool:
