@@ -17,7 +17,7 @@ from nbflow.backends.cuda.target import Loop
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.tasks import Branch, Commit, LibraryCall, Repeat
 
-_add_node = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # CUDA 13 dropped the suffix
+_add_node = cu.cuGraphAddNode if cu.CUDA_VERSION >= 13000 else cu.cuGraphAddNode_v2
 _CONDITIONAL = cu.CUgraphConditionalNodeType
 
 
@@ -88,7 +88,7 @@ class Recorder(NamedTuple):
         node.conditional.handle, node.conditional.ctx = handle, self.context.handle
         node.conditional.type = getattr(_CONDITIONAL, f"CU_GRAPH_COND_TYPE_{kind}")
         node.conditional.size = len(stage.bodies)
-        added = checked(_add_node(graph, steered, None, len(steered), node))
+        added = checked(_add_node(graph, *_edges_from(steered), node))
         bodies = [cu.CUgraph(int(body)) for body in node.conditional.phGraph_out]
         return [_End(added, False)], int(handle), bodies
 
@@ -109,17 +109,20 @@ class Recorder(NamedTuple):
         return [_End(node, True) for node in self._capture(graph, after, start)]
 
     def _capture(self, graph: Any, after: list[_End], start: Callable[[], None]) -> list[Any]:
-        nodes = [end.node for end in after]
+        edges = _edges_from([end.node for end in after])
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # other threads go on
         try:
-            checked(
-                cu.cuStreamBeginCaptureToGraph(self.stream, graph, nodes, None, len(nodes), relaxed)
-            )
+            checked(cu.cuStreamBeginCaptureToGraph(self.stream, graph, *edges, relaxed))
             start()
             captured = checked(cu.cuStreamGetCaptureInfo(self.stream))[3]
             return [cu.CUgraphNode(int(node)) for node in captured]
         finally:
             cu.cuStreamEndCapture(self.stream)
+
+
+def _edges_from(nodes: list[Any]) -> tuple[list[Any], list[Any], int]:
+    """The driver's arguments for plain edges. Older bindings refuse `None` for their data."""
+    return nodes, [cu.CUgraphEdgeData() for _ in nodes], len(nodes)
 
 
 def _early_start() -> Any:
