@@ -10,7 +10,7 @@ from nbflow.ir.messages import warn
 from nbflow.runtime.context import Context
 from nbflow.runtime.execution.program import Program, Tracer
 from nbflow.runtime.memory.devices import Device
-from nbflow.runtime.memory.eviction import fits_beside, needs_of
+from nbflow.runtime.memory.eviction import fits_beside, needs_of, too_small
 from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
 from nbflow.runtime.subgraph import Route, Shapes, Subgraph
 
@@ -32,7 +32,9 @@ def load_route(
     if route.padding:
         try:
             plan = subgraph.padded_plan(route.padding, context.setup)
-            fits = not _make_room(context, subgraph, plan)
+            fits = not (device := _make_room(context, subgraph, plan))
+            if device and route.padding.full and _is_far_too_large(context, plan):
+                raise _refusal(context, subgraph, plan, route.sizes, device, advise)
         except FedShapeError:  # past the limit on elements
             fits = False
         if fits:
@@ -60,19 +62,28 @@ def load(
     advise: bool = True,
 ) -> Program:
     """The program for exactly these sizes, or an error. With `advise`, it says what would fit."""
-    setup, state = context.setup, context.state
-    plan = subgraph.plan(sizes, setup)
+    plan = subgraph.plan(sizes, context.setup)
     if device := _make_room(context, subgraph, plan):
-        needs, tensors, remedy = needs_of(plan, setup, state), tensors_on(plan, device), ""
-        if advise:
-            remedy = smaller_batch(
-                subgraph.fed,
-                sizes,
-                needs,
-                lambda at: needs_of(subgraph.plan(at, setup), setup, state),
-            )
-        raise OutOfMemoryError(shortage("This step", device, needs[device], tensors, remedy))
+        raise _refusal(context, subgraph, plan, sizes, device, advise)
     return _program(context, subgraph, plan, tracer)
+
+
+def _refusal(
+    context: Context, subgraph: Subgraph, plan: Plan, sizes: Sizes, device: Device, advise: bool
+) -> OutOfMemoryError:
+    setup, state = context.setup, context.state
+    needs, tensors, remedy = needs_of(plan, setup, state), tensors_on(plan, device), ""
+    if advise:
+        remedy = smaller_batch(
+            subgraph.fed, sizes, needs, lambda at: needs_of(subgraph.plan(at, setup), setup, state)
+        )
+    return OutOfMemoryError(shortage("This step", device, needs[device], tensors, remedy))
+
+
+def _is_far_too_large(context: Context, plan: Plan) -> bool:
+    """By more than masks can account for, so that it is no use to plan without them."""
+    needs = needs_of(plan, context.setup, context.state)
+    return bool(too_small({device: nbytes // 2 for device, nbytes in needs.items()}))
 
 
 def _make_room(context: Context, subgraph: Subgraph, plan: Plan) -> Device | None:

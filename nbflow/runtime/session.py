@@ -24,7 +24,6 @@ from nbflow.runtime.memory.idle import release_when_idle
 from nbflow.runtime.memory.variables import VariableBuffer
 from nbflow.runtime.profile import Profile, trace
 from nbflow.runtime.setup import Setup
-from nbflow.runtime.size_history import SizeHistory
 from nbflow.runtime.step import Feeds, Step
 from nbflow.support import trees
 from nbflow.support.interrupts import uninterrupted
@@ -112,9 +111,7 @@ class Session:
             feeds = feed_dict
 
         def compiled() -> Step:
-            step = self.compile(fetches, updates=updates, training=training)
-            step.sizes = SizeHistory(short=bool(updates))  # without updates, most are run once
-            return step
+            return self.compile(fetches, updates=updates, training=training)
 
         leaves, structure = trees.flatten(fetches)
         if updates is not None:

@@ -33,13 +33,12 @@ _MOST_COUNTED = 1024
 
 
 class SizeHistory:
-    """What a step remembers of the sizes that it has been fed. `short` expects a short batch."""
+    """What a step remembers of the sizes that it has been fed."""
 
-    def __init__(self, *, short: bool) -> None:
+    def __init__(self) -> None:
         self.calls = 0
         self.version = object()
         """Replaced whenever an earlier answer of `padding` may no longer hold."""
-        self._expects_short = short
         self._usual: dict[str, int] = {}
         self._short: dict[str, int] = {}
         self._varied: set[str] = set()
@@ -48,14 +47,14 @@ class SizeHistory:
         """The sizes of the latest padded runs in a row, and the numbers of the first and last."""
         self._exact: list[Sizes] = []
 
-    def padding(self, sizes: Sizes, batch: Sequence[str] = ()) -> dict[str, int | None]:
+    def padding(self, sizes: Sizes, batch: Sequence[str]) -> dict[str, int | None]:
         """Take note of `sizes`. The symbols to pad, each with its bound if that is settled.
 
         `batch` are the symbols that seem to count rows.
         """
         unusual = {name for name, n in sizes.items() if self._usual.setdefault(name, n) != n}
         full: dict[str, int | None] = {}
-        for name in set(self._masked(batch)).intersection(sizes):
+        for name in set(batch).intersection(sizes):
             size, rows = sizes[name], self._usual[name]
             if rows < 2 or (unusual and name in self._varied):
                 continue
@@ -85,9 +84,6 @@ class SizeHistory:
             self._exact.append(sizes)
             self.version = object()
 
-    def _masked(self, batch: Sequence[str]) -> Sequence[str]:
-        return batch if self._expects_short else ()
-
 
 class FitHistory(SizeHistory):
     """The size history of a fit, whose batches are of the tensors `fed`.
@@ -104,7 +100,7 @@ class FitHistory(SizeHistory):
         rows: int | None = None,
         saved: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(short=short)
+        super().__init__()
         self._fed = fed
         self._batch = _symbols(x.shape[0] for x in fed if x.ndim) if short else []
         self._usual = dict.fromkeys(self._batch, rows) if rows else {}
@@ -123,8 +119,8 @@ class FitHistory(SizeHistory):
     def counts(self, sizes: Sizes) -> bool:
         return False  # a step that is taken again after an interrupt would count twice
 
-    def _masked(self, batch: Sequence[str]) -> Sequence[str]:
-        return self._batch
+    def padding(self, sizes: Sizes, batch: Sequence[str] = ()) -> dict[str, int | None]:
+        return super().padding(sizes, self._batch)  # a fit knows, and need not guess
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)

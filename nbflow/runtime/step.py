@@ -76,7 +76,7 @@ class Step:
         self.updates = {old: _next_value(old, new) for old, new in (updates or {}).items()}
         self._single = isinstance(fetches, Tensor)
         self._subgraphs: dict[Hashable, Subgraph] = {}
-        self.sizes = SizeHistory(short=True)
+        self.sizes = SizeHistory()
         """It decides which shapes are padded. A fit puts its own here."""
 
     def __call__(self, feeds: Feeds | None = None) -> Any:

@@ -137,12 +137,13 @@ def test_sizes_that_repeat_get_an_exact_plan_but_a_rare_short_batch_does_not(ses
 
 
 @pytest.mark.parametrize("dim", ["batch", None])
-@pytest.mark.parametrize("way", ["compile", "run", "evaluate"])
-def test_a_short_last_batch_in_a_loop_needs_no_plan_of_its_own(session, compiled, dim, way):
+@pytest.mark.parametrize("way", ["compile", "run"])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_short_last_batch_in_a_loop_needs_no_plan_of_its_own(session, compiled, dim, way, trains):
     x, y = nf.placeholder((dim, 3)), nf.placeholder((dim,), "int64")
     logits = nn.BatchNorm(4)(nn.Dense(3, 4)(x))
     loss = nf.softmax_cross_entropy(logits, y)
-    updates = None if way == "evaluate" else nf.optim.SGD(0.1).updates(loss)
+    updates = nf.optim.SGD(0.1).updates(loss) if trains else None
     options, reference = {"updates": updates, "training": bool(updates)}, nf.Session("reference")
     step = session.compile([logits, loss], **options)
     for n in [16, 16, 5] * 30:
