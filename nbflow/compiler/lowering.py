@@ -98,7 +98,8 @@ class Lowering:
                 buffers[value] = _temporary(value, source.device)
                 tasks.append(Copy(source.device, (value.node,), [source], [buffers[value]]))
         outputs = [buffers[value] for value in results]
-        return _with_less_traffic(order(tasks, outputs), set(outputs)), outputs
+        spare = {device: target.spare_bytes for device, target in self._targets.items()}
+        return _with_less_traffic(order(tasks, outputs), set(outputs), spare), outputs
 
     def _launch(
         self, group: Group, device: str, buffers: dict[Value, Buffer], dense: Container[Value]
@@ -213,7 +214,9 @@ class Lowering:
         return [start, While(device, (node,), predicate, test, body)]
 
 
-def _with_less_traffic(tasks: list[Task], results: set[Buffer]) -> list[Task]:
+def _with_less_traffic(
+    tasks: list[Task], results: set[Buffer], spare: Mapping[str, int]
+) -> list[Task]:
     """The passes over large buffers. Each of the first two makes openings for the other."""
     large = (buffer.size >= LARGE for task in tasks for buffer in task.writes + task.reads)
     if not any(isinstance(task, LibraryCall) for task in tasks) and not any(large):
@@ -224,7 +227,7 @@ def _with_less_traffic(tasks: list[Task], results: set[Buffer]) -> list[Task]:
         if better == before:
             break
     better = forward_early(narrow(better, results), results, partly=True)
-    return merge(forward_late(order(better, results), results))
+    return merge(forward_late(order(better, results), results, spare))
 
 
 def _counted_body(scan: Node) -> Function:

@@ -20,6 +20,9 @@ class Target:
     compiled = True
     """If not, the graph is left as it is, and every node is one `HostCall`."""
 
+    spare_bytes = 0
+    """How much memory may hold values that `forward_late` could compute again."""
+
     slack = 0
     """See `plan_memory`."""
 

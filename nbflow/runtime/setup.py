@@ -9,7 +9,7 @@ from nbflow.ir.errors import DeviceError, GraphError
 from nbflow.ir.graph import Node
 from nbflow.ir.messages import warn
 from nbflow.runtime.config.device_config import DeviceConfig
-from nbflow.runtime.config.host import this_host, usable_cores
+from nbflow.runtime.config.host import this_host
 from nbflow.runtime.config.resolution import Spec, resolve, thread_budget
 from nbflow.runtime.config.site import BACKENDS, read_site, site_files
 from nbflow.runtime.execution.executor import Executor
@@ -117,4 +117,4 @@ def _open(backend: str, spec: Spec, precision: str) -> Backend:
         return CpuBackend(spec.threads)
     from nbflow.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(spec.card, spec.priority, spec.part, precision, usable_cores())
+    return CudaBackend(spec.card, spec.priority, spec.part, precision)

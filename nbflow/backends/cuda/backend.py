@@ -43,10 +43,7 @@ _recent: deque[Library] = deque(maxlen=64)
 
 
 class CudaBackend:
-    """One stream on one card. `part` is a range of its multiprocessors, such as (0, 0.25).
-
-    `cores` are those of the host that may compile.
-    """
+    """One stream on one card. `part` is a range of its multiprocessors, such as (0, 0.25)."""
 
     asynchronous = True
 
@@ -56,15 +53,17 @@ class CudaBackend:
         priority: int = 0,
         part: tuple[float, float] | None = None,
         precision: str = "float32",
-        cores: int = 1,
     ) -> None:
-        self._card, self._exact, self._cores = card, precision != "bfloat16", cores
+        nvrtc.warm_up(10 * card.capability[0] + card.capability[1])
+        self._card, self._exact = card, precision != "bfloat16"
         self._context = Context(card.number, part)
         self._stream = self._context.stream(priority)
         self._recording = self._context.stream(priority)
         self._handles = Handles(self._context, self._recording)
         # The whole card sets the tiles, so that a share changes no bit of a result.
-        self.target: Target = CudaTarget(card.multiprocessors, precision, self._handles)
+        self.target: Target = CudaTarget(
+            card.multiprocessors, precision, self._handles, card.capability
+        )
 
     def allocate(self, nbytes: int) -> DeviceArray:
         with cupy.cuda.Device(self._card.number):
@@ -129,7 +128,7 @@ class CudaBackend:
         kind = self._context.architecture, self._exact
         found = {grid.name: _libraries.get((*kind, grid.name)) for grid in grids}
         missing = (grid for grid in grids if not found[grid.name])
-        for module in nvrtc.build(missing, *kind, self._cores):
+        for module in nvrtc.build(missing, *kind):
             library = Library(*module)
             _recent.append(library)
             for name in module.names:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nbflow.backends.cuda.codegen.rows import reduction_parts
 from nbflow.backends.cuda.codegen.tiling import Factor, as_matrices, product_parts
-from nbflow.backends.cuda.libraries import attention, convolution, segments, solver
+from nbflow.backends.cuda.libraries import attention, convolution, flash, segments, solver
 from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
 from nbflow.backends.cuda.libraries.products import by_cublas
 from nbflow.compiler.buffers import Buffer
@@ -21,7 +21,13 @@ from nbflow.ir.graph import Node, Value
 from nbflow.ir.index import count
 from nbflow.ir.types import INT64
 
-CLAIMS = (convolution.by_cudnn, attention.by_cudnn, segments.by_sorting, solver.by_cusolver)
+CLAIMS = (
+    convolution.by_cudnn,
+    attention.by_cudnn,
+    flash.by_flash,
+    segments.by_sorting,
+    solver.by_cusolver,
+)
 """Each gives the outputs of a node by a library function, or `None`."""
 
 _MOST_UNROLLED = 4096
@@ -47,12 +53,17 @@ class Loop(Repeat):
 
 class CudaTarget(Target):
     slack = 8 << 20
+    spare_bytes = 256 << 20
     longest_segment = 5 * 10**12
 
     def __init__(
-        self, multiprocessors: int, precision: str, handles: Handles | None = None
+        self,
+        multiprocessors: int,
+        precision: str,
+        handles: Handles | None = None,
+        capability: tuple[int, int] = (9, 0),
     ) -> None:
-        self._hardware = Hardware(multiprocessors, precision, handles)
+        self._hardware = Hardware(multiprocessors, capability, precision, handles)
 
     def implements(self, node: Node) -> Sequence[Value] | None:
         claimed = (claim(node, self._hardware) for claim in CLAIMS)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel, as_stored, in_order, index_of, load, store
@@ -54,13 +54,16 @@ def forward_early(tasks: Sequence[Task], results: Container[Buffer], *, partly: 
     return [task for task in plan.tasks if task is not None]
 
 
-def forward_late(tasks: Sequence[Task], results: Container[Buffer]) -> list[Task]:
+def forward_late(
+    tasks: Sequence[Task], results: Container[Buffer], spare: Mapping[str, int]
+) -> list[Task]:
     """`tasks`, with a large value computed a second time instead of kept until much later.
 
     A gelu's gradient keeps its input until the backward pass, and the next layer's keeps its
     output. One more kernel gives the output from the input, so only the input has to stay.
+    That takes time, so each device first keeps as many bytes of such values as it can `spare`.
     """
-    plan = _Uses(tasks)
+    plan, left = _Uses(tasks), dict(spare)
     needed: set[Buffer] = set()
     added: defaultdict[int, list[Task]] = defaultdict(list)
     for time, task in enumerate(tasks):
@@ -86,12 +89,16 @@ def forward_late(tasks: Sequence[Task], results: Container[Buffer]) -> list[Task
                 b.role == "temporary" and plan.last_use(b) > resumed - _MUCH_LATER
                 for b in formula.sources
             )
-            if unchanged and all(kept):
-                new = dataclasses.replace(buffer)
-                added[resumed].append(Launch(task.device, task.nodes[:1], formula.kernel(new)))
-                for later in late:
-                    plan.replace(later, with_buffers(plan.tasks[later], {buffer: new}.get))
-                needed |= formula.sources
+            if not (unchanged and all(kept)):
+                continue
+            if buffer.nbytes <= left[task.device]:
+                left[task.device] -= buffer.nbytes
+                continue
+            new = dataclasses.replace(buffer)
+            added[resumed].append(Launch(task.device, task.nodes[:1], formula.kernel(new)))
+            for later in late:
+                plan.replace(later, with_buffers(plan.tasks[later], {buffer: new}.get))
+            needed |= formula.sources
     pairs = enumerate(plan.tasks)
     return [each for time, task in pairs for each in (*added[time], task) if each is not None]
 

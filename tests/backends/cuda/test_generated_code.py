@@ -17,11 +17,11 @@ from tests.ops.test_table import with_derivatives
 MULTIPROCESSORS = 132
 
 
-def planned(feeds, fetches, updates=None, sizes=None, precision="float32"):
+def planned(feeds, fetches, updates=None, sizes=None, precision="float32", capability=(9, 0)):
     """The tasks of a step on a GPU, and made-up addresses for its buffers."""
     whole = StepGraph(tuple(feeds), tuple(fetches), updates or {})
     step = cut_out(whole, training=True, clock=nf.variable(0, "int64"), stand_ins={})
-    targets = {"gpu:0": CudaTarget(MULTIPROCESSORS, precision)}
+    targets = {"gpu:0": CudaTarget(MULTIPROCESSORS, precision, capability=capability)}
     plan = make_plan(step, sizes or {}, lambda node: "gpu:0", targets)
     addresses = dict(plan.arenas["gpu:0"].offsets)
     for number, home in enumerate([*plan.variables.values(), *plan.statuses], 1):
@@ -120,15 +120,3 @@ def test_a_large_step_compiles_in_bfloat16(model):
     loss, feeds = built(model)
     tasks, addresses = planned(feeds, [], nf.optim.Adam().updates(loss), precision="bfloat16")
     assert compiles(grids_of(tasks, addresses), 80)
-
-
-def test_more_cores_compile_the_same_launches_in_more_modules():
-    pytest.importorskip("cuda.bindings")
-    from nbflow.backends.cuda.codegen import nvrtc
-
-    grids = grids_of(*training_step("tiny"))
-    few, many = (nvrtc.build(grids, 90, cores=cores) for cores in (1, 16))
-    assert len(few) < len(many)
-    assert sorted(name for module in many for name in module.names) == sorted(
-        {grid.name for grid in grids}
-    )

@@ -14,10 +14,10 @@ from nbflow.backends import code_cache
 from nbflow.backends.cuda.codegen.launches import Grid
 from nbflow.ir.errors import DeviceError
 
-_MODULE_CHARACTERS, _FEWEST_CHARACTERS = 12_000, 3_000
-"""Each module costs time of its own, so they are made smaller only for cores that would idle."""
+_MODULE_CHARACTERS = 12_000
+"""Each module costs time of its own, so smaller ones are slower even where cores would idle."""
 
-_MOST_THREADS = 16
+_MOST_THREADS = 8
 
 
 class Module(NamedTuple):
@@ -27,17 +27,22 @@ class Module(NamedTuple):
     names: list[str]
 
 
-def build(
-    grids: Iterable[Grid], architecture: int, exact: bool = True, cores: int = 1
-) -> list[Module]:
+@functools.cache
+def warm_up(architecture: int) -> None:
+    """NVRTC's first compilation takes 0.2 s longer. Let a thread have it while a card is opened."""
+    threads = ThreadPoolExecutor(1, "nbflow-nvrtc")
+    source = _prelude() + 'extern "C" __global__ void first(float* x) { *x = expf(*x); }'
+    threads.submit(_compile, source, _options(architecture, exact=True))
+    threads.shutdown(wait=False)
+
+
+def build(grids: Iterable[Grid], architecture: int, exact: bool = True) -> list[Module]:
     """Compile for a compute capability such as 90, or take the code from the disk cache.
 
     Unless `exact`, a float32 quotient or root may be off by two units in its last place.
     """
     unique = list({grid.name: grid for grid in grids}.values())
-    characters = len(_generated(unique))
-    for_cores = min(cores, _MOST_THREADS, characters // _FEWEST_CHARACTERS)
-    modules = min(len(unique), max(1 + characters // _MODULE_CHARACTERS, for_cores))
+    modules = min(len(unique), 1 + len(_generated(unique)) // _MODULE_CHARACTERS)
     shares = [unique[first::modules] for first in range(modules)]
 
     def one(share: list[Grid]) -> Module:
@@ -62,19 +67,24 @@ def _prelude() -> str:
     folder = resources.files(__package__)
     return "".join(
         folder.joinpath(n).read_text("utf-8")
-        for n in ("prelude.cuh", "product.cuh", "segments.cuh")
+        for n in ("prelude.cuh", "product.cuh", "segments.cuh", "attention.cuh")
     )
 
 
 def _cubin(source: str, architecture: int, exact: bool) -> bytes:
-    version = _checked(nvrtc.nvrtcVersion())
+    options = _options(architecture, exact)
+    description = f"nvrtc {_checked(nvrtc.nvrtcVersion())} {options}\n{source}"
+    return code_cache.cached(description, lambda: _compile(source, options))
+
+
+def _options(architecture: int, exact: bool) -> list[str]:
     # Only `fma` may round a product and a sum once, as on the other back ends.
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false"]
+    options.append("-default-device")  # without it, NVRTC 13.0 takes a generic lambda for host code
     options += [] if exact else ["--prec-div=false", "--prec-sqrt=false"]
-    if version >= [12, 9]:
+    if _checked(nvrtc.nvrtcVersion()) >= [12, 9]:
         options.append("--no-cache")  # it would keep a second copy of everything
-    description = f"nvrtc {version} {options}\n{source}"
-    return code_cache.cached(description, lambda: _compile(source, options))
+    return options
 
 
 def _compile(source: str, options: list[str]) -> bytes:

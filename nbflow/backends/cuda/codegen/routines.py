@@ -40,6 +40,12 @@ class WrittenCall(Task):
     routine: Routine
     inputs: list[Buffer]
     outputs: list[Buffer]
+    operations: int = 0
+    """Its work, if that is more than a pass over its inputs."""
+
+    @property
+    def work(self) -> int:
+        return max(self.operations, super().work)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -53,7 +59,7 @@ class WrittenCall(Task):
 def written_call(
     part_of: Task,
     template: str,
-    sizes: Sequence[int],
+    sizes: Sequence[int | str],
     inputs: Sequence[Buffer | Strided],
     outputs: Sequence[Buffer | Strided],
     blocks: int,

@@ -125,6 +125,9 @@ def print_rows(kernel: Kernel, multiprocessors: int, abortable: bool) -> Routine
     text, team = printer.text, lanes.threads * lanes.apart
     if abortable:
         text.line("if (*status) return;")
+    if loops.vector and not loops.inner:
+        # Backwards: other kernels leave a buffer's end in the cache, and begin at its start.
+        text.line(f"block = {lanes.blocks(loops) - 1} - block;")
     text.define("int", "lane", f"threadIdx.x / {lanes.apart} % {lanes.threads}")
     within = f"threadIdx.x / {team} * {lanes.apart} + threadIdx.x % {lanes.apart}"
     row = f"({printer.int})block * {THREADS // lanes.threads} + (int)({within})"

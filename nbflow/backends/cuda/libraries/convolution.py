@@ -39,8 +39,8 @@ def by_cudnn(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     slides = zip(node.attrs["along"], images[2:], strict=True)
     along = [slide._replace(padding=slide.border(size)) for slide, size in slides]
     along = [Slide(1), *along] if len(along) == 1 else along  # cuDNN has none over one axis
-    form = hardware.form(FLOAT32)
-    function = Convolution((form, form), (form,), 2 * work, method, tuple(along))
+    form, grouped = hardware.form(FLOAT32), filters[1] < images[1]
+    function = Convolution((form, form), (form,), 2 * work, method, tuple(along), grouped)
     if not function.is_offered(hardware):
         return None
     operands = [ops.moveaxis(x, 1, -1) for x in (a, b)]
@@ -57,6 +57,11 @@ class Convolution(CudnnFunction):
 
     method: str
     along: tuple[Slide, ...]
+    grouped: bool
+
+    def heuristic(self) -> str:
+        """Forwards, A can pick a kernel without tensor cores. With groups, B plans sooner."""
+        return "B" if self.method == "conv_fprop" or self.grouped else "A"
 
     def described(self, operand: Strided, result: bool) -> tuple[Sequence[int], Sequence[int]]:
         shape, strides = operand.shape, operand.strides

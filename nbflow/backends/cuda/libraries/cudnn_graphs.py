@@ -21,6 +21,10 @@ class CudnnFunction(CudaFunction):
 
     library = "cuDNN"
 
+    def heuristic(self) -> str:
+        """Which of cuDNN's two rules ranks its algorithms. Neither times them."""
+        return "A"
+
     def is_offered(self, hardware: Hardware) -> bool:
         """Whether cuDNN is installed, and has not turned this call down before."""
         handles = hardware.handles
@@ -51,7 +55,7 @@ class CudnnFunction(CudaFunction):
     def _planned(self, call: LibraryCall, handles: Handles) -> Any:
         import cudnn
 
-        types = cudnn.data_type
+        types, modes = cudnn.data_type, cudnn.heur_mode
 
         def type_of(x: Strided) -> Any:
             return types.BFLOAT16 if x.buffer.dtype == BFLOAT16 else types.FLOAT
@@ -75,7 +79,7 @@ class CudnnFunction(CudaFunction):
             with handles.context:
                 graph.validate()
                 graph.build_operation_graph()
-                graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+                graph.create_execution_plans([getattr(modes, self.heuristic()), modes.FALLBACK])
                 graph.deselect_numeric_notes([cudnn.numerical_note.NONDETERMINISTIC])
                 graph.check_support()
                 graph.build_plans()

@@ -38,6 +38,7 @@ class Hardware(NamedTuple):
     """What decides whether a library gets an op."""
 
     multiprocessors: int
+    capability: tuple[int, int]
     precision: str
     handles: Handles | None
     """`None` if there is no card, and the code is only generated."""

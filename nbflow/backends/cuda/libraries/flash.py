@@ -1,0 +1,110 @@
+"""Attention and its gradient on float32 operands, by the kernels in `attention.cuh`.
+
+cuDNN has no repeatable gradient for those. The scores are never stored, and no sum is atomic: one
+kernel makes the gradient of the queries, and another those of the keys and the values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbflow import ops
+from nbflow.backends.cuda.codegen.c_text import ceil_div, instance
+from nbflow.backends.cuda.codegen.routines import written_call
+from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
+from nbflow.backends.cuda.libraries.heads import Operands, by_heads, by_time, from_time
+from nbflow.compiler.buffers import Strided
+from nbflow.compiler.libraries import Form
+from nbflow.compiler.tasks import LibraryCall, Task
+from nbflow.ir.graph import Node, Value
+from nbflow.ir.types import FLOAT32, Type
+
+_BLOCK_ROWS, _TILE_ROWS = 128, 32
+"""As in `attention.cuh`."""
+
+_DEEPEST, _SHORTEST = 64, 256
+"""Deeper rows do not fit in registers. For those, and for shorter sequences, cuBLAS is faster."""
+
+_HEADS, _PLAIN = Form(gaps=True), Form()
+
+
+def by_flash(node: Node, hardware: Hardware) -> Sequence[Value] | None:
+    """The outputs of an attention or of its gradient, if it has enough blocks for half the card."""
+    found = Operands.of(node)
+    if found is None or found.q.dtype != FLOAT32 or hardware.capability < (8, 0):
+        return None
+    heads = [by_heads(x) for x in (found.q, found.k, found.v)]
+    rows, shorter = heads[0].sizes[:-1], min(x.sizes[2] for x in heads)
+    fills = 2 * math.prod(rows[:2]) * shorter >= _BLOCK_ROWS * hardware.multiprocessors
+    if not fills or shorter < _SHORTEST or max(x.sizes[3] for x in heads) > _DEEPEST:
+        return None
+    mask = found.mask_by_heads() if found.masks else ops.constant([[[[True]]]])
+    settings = found.causal, hardware.precision == "float32"
+    if found.forward:
+        function = Flash((*[_HEADS] * 3, _PLAIN), (_PLAIN,) * 2, 4 * found.work, *settings)
+        results = [by_time(by_heads(node.outputs[0])), Type(rows, FLOAT32)]
+        y, lse = function.of(*heads, mask, results=results)
+        return from_time(y, node.outputs[0]), lse.reshape(found.q.shape[:-1])
+    inputs: Any = node.inputs
+    g, y, lse = inputs[:3]
+    sums = (x.reshape(rows) for x in (lse, ops.sum(g * y, -1)))
+    forms = (*[_HEADS] * 4, *[_PLAIN] * 3), (_PLAIN,) * 3
+    function = FlashGradient(*forms, 14 * found.work, *settings)
+    shares = function.of(*heads, by_heads(g), *sums, mask, results=list(map(by_time, heads)))
+    return list(map(from_time, shares, node.outputs))
+
+
+@dataclass(frozen=True)
+class Flash(CudaFunction):
+    """`(q, k, v, mask)` to the result and each query's log-sum-exp."""
+
+    name, library = "attention", "nbflow"
+
+    causal: bool
+    exact: bool
+    """Whether products keep 22 bits of their operands. If not, they keep the 11 of tf32."""
+
+    def tasks(self, call: LibraryCall, handles: Handles | None) -> Sequence[Task]:
+        return [self._task(call, "attend", call.inputs[:3], [], call.outputs)]
+
+    def _task(
+        self,
+        call: LibraryCall,
+        kernel: str,
+        heads: list[Strided],
+        sums: list[Strided],
+        outputs: list[Strided],
+    ) -> Task:
+        """One kernel, whose blocks share out the rows of `heads[0]`."""
+        q, k, v, *_, mask = call.inputs
+        count, pitch = math.prod(q.shape[:2]), (q.shape[3] | 8) + (v.shape[3] | 8)
+        sizes = count, q.shape[2], k.shape[2], q.shape[3], self.causal, self.exact
+        shared = instance("Attending", *sizes, _layout(mask, q))
+        arguments = [shared, *(_layout(x, q) for x in heads)]
+        blocks = count * ceil_div(heads[0].shape[2], _BLOCK_ROWS)
+        inputs, two_tiles = [*heads, *sums, mask], 2 * _TILE_ROWS * pitch * FLOAT32.itemsize
+        task = written_call(call, kernel, arguments, inputs, outputs, blocks, two_tiles)
+        task.operations = self.work * len(outputs) // len(call.outputs)
+        return task
+
+
+@dataclass(frozen=True)
+class FlashGradient(Flash):
+    """`(q, k, v, g, log-sum-exp, sum(g * result), mask)` to the gradients of the first three."""
+
+    name = "attention_gradient"
+
+    def tasks(self, call: LibraryCall, handles: Handles | None) -> Sequence[Task]:
+        q, k, v, g, *sums, _ = call.inputs
+        return [
+            self._task(call, "attend_back", [k, v, q, g], sums, call.outputs[1:]),
+            self._task(call, "attend_back", [q, g, k, v], sums, call.outputs[:1]),
+        ]
+
+
+def _layout(x: Strided, q: Strided) -> str:
+    strides = (stride * (size > 1) for size, stride in zip(x.shape, x.strides[:3], strict=False))
+    return instance("Layout", q.shape[1], *x.shape[2:], *strides)
