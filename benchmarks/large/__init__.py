@@ -22,7 +22,7 @@ _runners = {}
 
 def _start(ours, name, device, precision, cache):
     """The seconds to the first step, and its loss."""
-    os.environ["NBFLOW_CACHE"] = cache
+    os.environ["NBFLOW_CACHE"] = os.environ["CUDA_CACHE_PATH"] = cache  # cuDNN compiles too
     import nbflow as nf
     from benchmarks.large import models
 

@@ -54,7 +54,6 @@ class CudaBackend:
         part: tuple[float, float] | None = None,
         precision: str = "float32",
     ) -> None:
-        nvrtc.warm_up(10 * card.capability[0] + card.capability[1])
         self._card, self._exact = card, precision != "bfloat16"
         self._context = Context(card.number, part)
         self._stream = self._context.stream(priority)

@@ -17,7 +17,10 @@ from nbflow.ir.errors import DeviceError
 _MODULE_CHARACTERS = 12_000
 """Each module costs time of its own, so smaller ones are slower even where cores would idle."""
 
-_MOST_THREADS = 8
+_MOST_MODULES = 16
+
+_PRODUCT_CHARACTERS = 4_000
+"""A product's templates take as long to compile as so much generated source."""
 
 
 class Module(NamedTuple):
@@ -27,29 +30,35 @@ class Module(NamedTuple):
     names: list[str]
 
 
-@functools.cache
-def warm_up(architecture: int) -> None:
-    """NVRTC's first compilation takes 0.2 s longer. Let a thread have it while a card is opened."""
-    threads = ThreadPoolExecutor(1, "nbflow-nvrtc")
-    source = _prelude() + 'extern "C" __global__ void first(float* x) { *x = expf(*x); }'
-    threads.submit(_compile, source, _options(architecture, exact=True))
-    threads.shutdown(wait=False)
-
-
 def build(grids: Iterable[Grid], architecture: int, exact: bool = True) -> list[Module]:
     """Compile for a compute capability such as 90, or take the code from the disk cache.
 
     Unless `exact`, a float32 quotient or root may be off by two units in its last place.
     """
-    unique = list({grid.name: grid for grid in grids}.values())
-    modules = min(len(unique), 1 + len(_generated(unique)) // _MODULE_CHARACTERS)
-    shares = [unique[first::modules] for first in range(modules)]
+    shares = _shares(list({grid.name: grid for grid in grids}.values()))
 
     def one(share: list[Grid]) -> Module:
         return Module(_cubin(source_of(share), architecture, exact), [grid.name for grid in share])
 
-    with ThreadPoolExecutor(_MOST_THREADS, "nbflow-nvrtc") as threads:
+    with ThreadPoolExecutor(_MOST_MODULES, "nbflow-nvrtc") as threads:
         return list(threads.map(one, shares))
+
+
+def _shares(grids: list[Grid]) -> list[list[Grid]]:
+    """Modules that take about equally long to compile."""
+
+    def effort(grid: Grid) -> int:
+        products = sum(routine.name.startswith("product") for routine in grid.routines)
+        return len(_generated([grid])) + products * _PRODUCT_CHARACTERS
+
+    count = min(len(grids), 1 + len(_generated(grids)) // _MODULE_CHARACTERS, _MOST_MODULES)
+    shares: list[list[Grid]] = [[] for _ in range(count)]
+    totals = [0] * count
+    for grid in sorted(grids, key=effort, reverse=True):
+        lightest = totals.index(min(totals))
+        shares[lightest].append(grid)
+        totals[lightest] += effort(grid)
+    return shares
 
 
 def source_of(grids: list[Grid]) -> str:
@@ -72,19 +81,15 @@ def _prelude() -> str:
 
 
 def _cubin(source: str, architecture: int, exact: bool) -> bytes:
-    options = _options(architecture, exact)
-    description = f"nvrtc {_checked(nvrtc.nvrtcVersion())} {options}\n{source}"
-    return code_cache.cached(description, lambda: _compile(source, options))
-
-
-def _options(architecture: int, exact: bool) -> list[str]:
+    version = _checked(nvrtc.nvrtcVersion())
     # Only `fma` may round a product and a sum once, as on the other back ends.
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false"]
     options.append("-default-device")  # without it, NVRTC 13.0 takes a generic lambda for host code
     options += [] if exact else ["--prec-div=false", "--prec-sqrt=false"]
-    if _checked(nvrtc.nvrtcVersion()) >= [12, 9]:
+    if version >= [12, 9]:
         options.append("--no-cache")  # it would keep a second copy of everything
-    return options
+    description = f"nvrtc {version} {options}\n{source}"
+    return code_cache.cached(description, lambda: _compile(source, options))
 
 
 def _compile(source: str, options: list[str]) -> bytes:

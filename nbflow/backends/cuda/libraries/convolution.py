@@ -36,11 +36,13 @@ def by_cudnn(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     work, largest = math.prod(features + filters[1:]), max(map(math.prod, (images, features)))
     if (work < _FROM and largest < _LARGE_IMAGES) or largest >= 2**31:
         return None
+    if method == "conv_fprop" and filters[1] == 1 < images[1]:
+        return None  # depthwise: cuDNN would compile for up to 0.5 s, to save some microseconds
     slides = zip(node.attrs["along"], images[2:], strict=True)
     along = [slide._replace(padding=slide.border(size)) for slide, size in slides]
     along = [Slide(1), *along] if len(along) == 1 else along  # cuDNN has none over one axis
-    form, grouped = hardware.form(FLOAT32), filters[1] < images[1]
-    function = Convolution((form, form), (form,), 2 * work, method, tuple(along), grouped)
+    form = hardware.form(FLOAT32)
+    function = Convolution((form, form), (form,), 2 * work, method, tuple(along))
     if not function.is_offered(hardware):
         return None
     operands = [ops.moveaxis(x, 1, -1) for x in (a, b)]
@@ -57,11 +59,10 @@ class Convolution(CudnnFunction):
 
     method: str
     along: tuple[Slide, ...]
-    grouped: bool
 
     def heuristic(self) -> str:
-        """Forwards, A can pick a kernel without tensor cores. With groups, B plans sooner."""
-        return "B" if self.method == "conv_fprop" or self.grouped else "A"
+        """Forwards, A can pick a kernel without tensor cores. On gradients, B is no better."""
+        return "B" if self.method == "conv_fprop" else "A"
 
     def described(self, operand: Strided, result: bool) -> tuple[Sequence[int], Sequence[int]]:
         shape, strides = operand.shape, operand.strides
