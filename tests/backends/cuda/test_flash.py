@@ -58,6 +58,14 @@ def test_a_nan_reaches_the_queries_that_see_it_and_no_other_head(precision):
         assert np.array_equal(np.isnan(session.run(y, feeds)), spoilt)
 
 
+@pytest.mark.gpu
+def test_huge_scores_have_finite_gradients():
+    fetches, feeds = attended(CASES["whole tiles"])
+    next(iter(feeds.values()))[:] *= 1e10
+    with nf.Session("gpu") as session:
+        assert all(np.isfinite(x).all() for x in session.run(fetches, feeds))
+
+
 @pytest.mark.parametrize(
     "architecture", [80, *(pytest.param(n, marks=pytest.mark.slow) for n in (90, 120))]
 )

@@ -261,8 +261,10 @@ DEVICE void attend_back(int block, const float* a, const float* b, const float* 
              minimum(OwnKeys ? start + column : it.first + first.row(half), Queries - 1);
     };
     auto weights = it.scores(scoring, start, scored);
-    weights.each(
-        [&](float& x, int half, int column, int) { x = weight_of(x, lse[query(half, column)]); });
+    weights.each([&](float& x, int half, int column, int) {
+      // A huge score may round to well above its row's log-sum-exp.
+      x = minimum(weight_of(x, lse[query(half, column)]), 1.f);
+    });
     if constexpr (OwnKeys) second += times<Shared::exact, false>(weights, pulled);
     auto slopes = times<Shared::exact, true>(pulling, pulled);
     slopes.each([&](float& x, int half, int column, int n) {
