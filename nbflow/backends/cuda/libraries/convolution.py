@@ -36,12 +36,12 @@ def by_cudnn(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     work, largest = math.prod(features + filters[1:]), max(map(math.prod, (images, features)))
     if (work < _FROM and largest < _LARGE_IMAGES) or largest >= 2**31:
         return None
-    if method == "conv_fprop" and filters[1] == 1 < images[1]:
-        return None  # depthwise: cuDNN would compile for up to 0.5 s, to save some microseconds
+    form, depthwise = hardware.form(FLOAT32), filters[1] == 1 < images[1]
+    if depthwise and form.narrow and method == "conv_fprop":
+        return None  # cuDNN would compile for up to 0.5 s, to save some microseconds
     slides = zip(node.attrs["along"], images[2:], strict=True)
     along = [slide._replace(padding=slide.border(size)) for slide, size in slides]
     along = [Slide(1), *along] if len(along) == 1 else along  # cuDNN has none over one axis
-    form = hardware.form(FLOAT32)
     function = Convolution((form, form), (form,), 2 * work, method, tuple(along))
     if not function.is_offered(hardware):
         return None
