@@ -15,16 +15,16 @@ PARTS = {
     "cpu": (*_ON_BOTH, "manners", "growth", "drawing", "sweep"),
     "gpu": (*_ON_BOTH, "iterables"),
 }
-BY_WORKLOAD = ("steps", "large", "start", "memory")
+BY_WORKLOAD = ("steps", "large", "start", "memory", "release")
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help=f"any of {', '.join(PARTS['cpu'])}; by default all"
+        "parts", nargs="*", help=f"release, or any of {', '.join(PARTS['cpu'])}; by default those"
     )
     parser.add_argument("--backend", choices=PARTS, default="cpu")
-    parser.add_argument("--only", nargs="+", help="workloads, for steps, large, start and memory")
+    parser.add_argument("--only", nargs="+", help=f"workloads, for {', '.join(BY_WORKLOAD)}")
     parser.add_argument("--avx2", action="store_true", help="for large and changing_shapes")
     given = parser.parse_args()
     if given.avx2:

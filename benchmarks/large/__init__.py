@@ -93,11 +93,12 @@ def _compare(name, device, precision, pair, ours, theirs):
 
 
 def run(device, names=NAMES):
+    whole = set(names) == set(NAMES)
     names = [name for name in names if device == "gpu" or name != "gpt2"]
     for precision in PRECISIONS[device]:
         # Two cores cannot hold every process at once. A GPU machine can.
         batches = [names] if device == "gpu" else [[name] for name in names]
         ratios = [ratio for batch in batches for ratio in _race(batch, device, precision)]
-        if precision == "bfloat16" or device == "cpu":
+        if whole and (precision == "bfloat16" or device == "cpu"):
             most = 0.75 if device == "gpu" else 0.7
             check(f"geometric mean in {precision}", statistics.geometric_mean(ratios), most)
