@@ -120,3 +120,16 @@ def test_a_large_step_compiles_in_bfloat16(model):
     loss, feeds = built(model)
     tasks, addresses = planned(feeds, [], nf.optim.Adam().updates(loss), precision="bfloat16")
     assert compiles(grids_of(tasks, addresses), 80)
+
+
+def test_activations_are_computed_again_only_beyond_the_spare_memory(monkeypatch):
+    x = nf.placeholder((4096, 1024))
+    net = nf.nn.Sequential(*(f for _ in range(6) for f in (nf.nn.Dense(1024, 1024), nf.gelu)))
+    gradients = nf.optim.SGD().gradients(nf.sum(net(x)))
+
+    def peak(spared_activations):
+        monkeypatch.setattr(CudaTarget, "spare_bytes", spared_activations * 4096 * 1024 * 4)
+        addresses = planned([x], gradients.values())[1]
+        return max(at + b.nbytes for b, at in addresses.items() if b.role == "temporary")
+
+    assert peak(0) < peak(1) < peak(2) == peak(60)  # two are kept for long enough to count
