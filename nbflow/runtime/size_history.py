@@ -20,7 +20,8 @@ from typing import Any
 
 from nbflow.compiler.sizes import Sizes, all_nodes, sizes_among
 from nbflow.ir import dims
-from nbflow.ir.graph import Kind, Value
+from nbflow.ir.graph import Kind, Node, Value
+from nbflow.ir.traversal import ordered
 
 _REPEATS = 8
 _SHARE = 8
@@ -129,15 +130,22 @@ class FitHistory(SizeHistory):
 def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) -> list[str]:
     """The symbols that seem to count the rows of a batch. A wrong answer only costs time.
 
-    They lead the feeds and have one size. A dim that is looped over or indexed, such as time or a
-    graph's nodes, is dearer to mask.
+    They lead the feeds and have one size. A dim that is looped over or indexed by data, such as
+    time or a graph's nodes, is dearer to mask.
     """
     leading = _symbols(x.shape[0] for x in fed if x.ndim)
     if len({sizes[name] for name in leading}) != 1:
         return []
-    nodes = (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK))
-    followed = _symbols(dim for node in nodes for dim in sizes_among(node.attrs.values()))
-    return leading if set(leading).isdisjoint(followed) else []
+    for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):
+        follows = not set(leading).isdisjoint(_symbols(sizes_among(node.attrs.values())))
+        if follows and (node.op.kind is Kind.SCAN or _reads_data(node)):
+            return []
+    return leading
+
+
+def _reads_data(node: Node) -> bool:
+    """The `arange(n)` of `scores[arange(n), labels]` does not."""
+    return any(each.op.kind is Kind.INPUT for each in ordered(node.inputs))
 
 
 def _symbols(found: Iterable[dims.Dim]) -> list[str]:

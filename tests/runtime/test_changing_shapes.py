@@ -155,6 +155,16 @@ def test_a_short_last_batch_in_a_loop_needs_no_plan_of_its_own(session, compiled
     assert compiled == [(16, 3)]
 
 
+def test_picking_from_each_row_does_not_cost_a_short_batch_a_plan(session, compiled):
+    x, y = nf.placeholder(("batch", 3)), nf.placeholder(("batch",), "int64")
+    picked = nf.mean(x[nf.arange(x.shape[0]), y])
+    for n in 16, 5, 16:
+        data, ids = rows(n, 3), np.arange(n) % 3
+        wanted = pytest.approx(data[np.arange(n), ids].mean(), abs=1e-6)
+        assert session.run(picked, {x: data, y: ids}) == wanted
+    assert compiled == [(16, 3)]
+
+
 def test_a_smaller_size_that_is_no_mere_last_batch_gets_an_exact_plan(session, compiled):
     x = nf.placeholder(("batch",))
     for sizes in [64] + [2] * 9, [64, 2] * 257:
