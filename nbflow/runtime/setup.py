@@ -53,7 +53,9 @@ class Setup:
         used = "float32" if self.lacks else precision
         if folder := folder_for(self.site):
             ledger_in(folder).note_caps(self.site)
-        self.devices = {s.name: Device(s, _open(self.backend, s, used), folder) for s in specs}
+        self.devices = {
+            s.name: Device(s, _open(self.backend, s, used, self.host.cores), folder) for s in specs
+        }
         self.default = specs[0].name
         self.threads = thread_budget(config, self.host, self.site)
         self.split = any(name.endswith(":1") for name in self.devices)
@@ -108,7 +110,7 @@ def _lacks_bfloat16(backend: str, specs: list[Spec]) -> str | None:
     return next((f"Card {card.number} ({card.name})" for card in old), None)
 
 
-def _open(backend: str, spec: Spec, precision: str) -> Backend:
+def _open(backend: str, spec: Spec, precision: str, cores: int) -> Backend:
     if backend == "reference":
         return ReferenceBackend()
     if spec.card is None:
@@ -117,4 +119,4 @@ def _open(backend: str, spec: Spec, precision: str) -> Backend:
         return CpuBackend(spec.threads)
     from nbflow.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(spec.card, spec.priority, spec.part, precision)
+    return CudaBackend(spec.card, spec.priority, spec.part, precision, cores)

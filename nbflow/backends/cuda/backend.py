@@ -43,7 +43,10 @@ _recent: deque[Library] = deque(maxlen=64)
 
 
 class CudaBackend:
-    """One stream on one card. `part` is a range of its multiprocessors, such as (0, 0.25)."""
+    """One stream on one card. `part` is a range of its multiprocessors, such as (0, 0.25).
+
+    It compiles on `cores` of the host's.
+    """
 
     asynchronous = True
 
@@ -53,8 +56,9 @@ class CudaBackend:
         priority: int = 0,
         part: tuple[float, float] | None = None,
         precision: str = "float32",
+        cores: int = 2,
     ) -> None:
-        self._card, self._exact = card, precision != "bfloat16"
+        self._card, self._exact, self._cores = card, precision != "bfloat16", cores
         self._context = Context(card.number, part)
         self._stream = self._context.stream(priority)
         self._recording = self._context.stream(priority)
@@ -127,7 +131,7 @@ class CudaBackend:
         kind = self._context.architecture, self._exact
         found = {grid.name: _libraries.get((*kind, grid.name)) for grid in grids}
         missing = (grid for grid in grids if not found[grid.name])
-        for module in nvrtc.build(missing, *kind):
+        for module in nvrtc.build(missing, *kind, self._cores):
             library = Library(*module)
             _recent.append(library)
             for name in module.names:

@@ -50,7 +50,6 @@ def _grid(calls: Sequence[Call]) -> Grid:
     routines = sorted(grouped, key=lambda routine: (routine.blocks, routine.name))
     text, blocks = Text(), 0
     arguments: list[Buffer | None] = []
-    text.line("await_earlier_launches();")
     for routine in routines:
         first, copies = blocks, len(grouped[routine])
         blocks += routine.blocks * copies
@@ -69,4 +68,5 @@ def _dispatch(text: Text, routine: Routine, block: str, copies: int, start: int)
     text.define("uint32", "first", f"{start}{skipped}")
     words = [f"({kind})arguments.at[first + {n}]" for n, kind in enumerate(routine.parameters)]
     own_block = "block" + f" % {routine.blocks}" * (copies > 1)
+    text.line("await_earlier_launches();")  # the way to the routine is found in the meantime
     text.line(f"return {call(routine.name, own_block, *words)};")

@@ -14,7 +14,7 @@ from nbflow.backends import code_cache
 from nbflow.backends.cuda.codegen.launches import Grid
 from nbflow.ir.errors import DeviceError
 
-_MODULE_CHARACTERS = 12_000
+_MODULE_CHARACTERS = 4_000
 """Each module costs time of its own, so smaller ones are slower even where cores would idle."""
 
 _MOST_MODULES = 16
@@ -30,12 +30,14 @@ class Module(NamedTuple):
     names: list[str]
 
 
-def build(grids: Iterable[Grid], architecture: int, exact: bool = True) -> list[Module]:
-    """Compile for a compute capability such as 90, or take the code from the disk cache.
+def build(
+    grids: Iterable[Grid], architecture: int, exact: bool = True, cores: int = 2
+) -> list[Module]:
+    """Compile for a compute capability such as 90 on so many cores, or read the disk cache.
 
     Unless `exact`, a float32 quotient or root may be off by two units in its last place.
     """
-    shares = _shares(list({grid.name: grid for grid in grids}.values()))
+    shares = _shares(list({grid.name: grid for grid in grids}.values()), min(cores, _MOST_MODULES))
 
     def one(share: list[Grid]) -> Module:
         return Module(_cubin(source_of(share), architecture, exact), [grid.name for grid in share])
@@ -44,14 +46,14 @@ def build(grids: Iterable[Grid], architecture: int, exact: bool = True) -> list[
         return list(threads.map(one, shares))
 
 
-def _shares(grids: list[Grid]) -> list[list[Grid]]:
-    """Modules that take about equally long to compile."""
+def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
+    """At most so many modules, which take about equally long to compile."""
 
     def effort(grid: Grid) -> int:
         products = sum(routine.name.startswith("product") for routine in grid.routines)
         return len(_generated([grid])) + products * _PRODUCT_CHARACTERS
 
-    count = min(len(grids), 1 + len(_generated(grids)) // _MODULE_CHARACTERS, _MOST_MODULES)
+    count = min(len(grids), 1 + len(_generated(grids)) // _MODULE_CHARACTERS, most)
     shares: list[list[Grid]] = [[] for _ in range(count)]
     totals = [0] * count
     for grid in sorted(grids, key=effort, reverse=True):

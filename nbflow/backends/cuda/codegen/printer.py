@@ -66,7 +66,7 @@ class Printer:
     def run(self, codes: Iterable[Scalar]) -> None:
         """Print instructions other than `reduce`, at the position that has been located."""
         packs = []
-        for code in codes:
+        for code in sorted(codes, key=is_plain_load, reverse=True):
             if self.is_pack(code):
                 packs.append(code)
             else:
@@ -141,6 +141,15 @@ class Printer:
                 name = f"({self.int})({dividend} / {term.divisor})"
             terms.append(name + f" * {times}" * (times != 1))
         return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
+
+
+def is_plain_load(code: Scalar) -> bool:
+    """Whether it is a load that needs no other value, and so can start at any time.
+
+    Such loads are printed first, so that a thread waits for memory only once. The compiler moves
+    none up past a barrier or a branch, and even a division has a branch.
+    """
+    return code.op == "load" and not code.args
 
 
 def _reach(index: Index) -> int:

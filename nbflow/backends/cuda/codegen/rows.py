@@ -19,7 +19,7 @@ from nbflow.backends.cuda.codegen.c_text import (
     power_of_two,
 )
 from nbflow.backends.cuda.codegen.primitives import accumulated, primitive
-from nbflow.backends.cuda.codegen.printer import Printer
+from nbflow.backends.cuda.codegen.printer import Printer, is_plain_load
 from nbflow.backends.cuda.codegen.vectors import vectorised
 from nbflow.compiler.kernels.kernel import Access, Kernel, neutral
 from nbflow.compiler.kernels.loops import step
@@ -135,11 +135,14 @@ def print_rows(kernel: Kernel, multiprocessors: int, abortable: bool) -> Routine
     text.define(printer.int, "row", call(instance("minimum", printer.int), row, loops.rows - 1))
     printer.locate(loops.outer, "row")
     *looping, last = loops.kernel.phases
+    once = [code for phase in loops.kernel.phases for code in phase.once] if looping else []
+    early = [code for code in once if is_plain_load(code) and not printer.is_pack(code)]
+    printer.run(early)
     for phase in looping:
-        printer.run(phase.once)
+        printer.run(code for code in phase.once if code not in early)
         _inner_loop(printer, loops, phase.loop, lanes, for_all=phase is not looping[-1])
     with text.when(["lane == 0", f"{row} < {loops.rows}"]):
-        printer.run(last.once)
+        printer.run(code for code in last.once if code not in early)
     packs = (c.dtype.itemsize * _size(printer, c) for c in loops.kernel.reductions)
     shared = THREADS * max(packs, default=0) * (lanes.threads > 1 and team > WARP)
     status = {"status": "int64*"} if abortable else {}
