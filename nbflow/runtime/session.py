@@ -231,7 +231,7 @@ class Session:
         """Take what an earlier run of a cell built off the devices. Its values are kept."""
         with self.lock:
             self.setup.executor.wait()
-            stale = [v for v in self.state.buffers if v.node.origin.cell is cell]
+            stale = [v for v in self.state.loaded() if v.node.origin.cell is cell]
             self._programs.evict(
                 lambda subgraph, program: (
                     cell in subgraph.cells or not program.plan.variables.keys().isdisjoint(stale)

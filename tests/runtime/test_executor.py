@@ -46,7 +46,7 @@ def test_a_model_on_two_devices_trains_as_on_one(two, devices, backend):
     model = Model(devices=devices)
     np.testing.assert_allclose(model.train(two, 5), expected, rtol=1e-5)
     for weight, device in zip(model.weights, devices, strict=True):
-        assert two.state.buffers[weight].device.name == device
+        assert two.state.find(weight).device.name == device
 
 
 def test_a_tensor_is_sent_once_however_many_read_it(two, devices):

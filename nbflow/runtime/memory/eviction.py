@@ -103,7 +103,7 @@ def needs_of(plan: Plan, setup: Setup, state: VariableStore) -> Needs:
     """The bytes that loading `plan` would add to each device."""
     needs = {setup.devices[name]: arena.nbytes for name, arena in plan.arenas.items()}
     for variable, buffer in plan.variables.items():
-        if variable not in state.buffers:
+        if not state.find(variable):
             device = setup.devices[buffer.device]
             needs[device] = needs.get(device, 0) + buffer.nbytes
     return needs

@@ -37,13 +37,13 @@ def put(context: Context, data: Array, device: str | None) -> Resident:
 def buffer_of(context: Context, resident: Resident, data: Array | None = None) -> VariableBuffer:
     """The buffer of resident data. It is made if need be, and other devices find it filled."""
     variable, state = resident.variable, context.state
-    if buffer := state.buffers.get(variable):
+    if buffer := state.find(variable):
         return buffer
     setup = context.setup
     device = setup.devices[setup.place(variable.node)]
     setup.executor.wait([device.name])
     if context.programs.make_room({device: resident.nbytes}, setup):
-        there = [other for other, buffer in state.buffers.items() if buffer.device is device]
+        there = [other for other, buffer in state.loaded().items() if buffer.device is device]
         remedy = "Feed it in batches, or raise the limit with configure."
         raise OutOfMemoryError(shortage("This data", device, resident.nbytes, there, remedy))
     buffer = state.buffer(variable, device, data)
@@ -76,7 +76,7 @@ def offload_now(context: Context) -> None:
     """`offload_all` when no job is left. A failed check stays for its own thread to find."""
     context.programs.free_dropped()
     context.programs.evict()
-    for variable in list(context.state.buffers):
+    for variable in context.state.loaded():
         context.state.offload(variable)
 
 
@@ -91,7 +91,7 @@ def change_setup(context: Context, new: Setup) -> None:
         if error := _obstacle(state, old, new):
             raise error
     with uninterrupted():
-        variables = list(state.buffers)
+        variables = list(state.loaded())
         try:
             _move(context, variables, new)
         except Exception:
@@ -124,14 +124,14 @@ def _by_device(
 def _obstacle(state: VariableStore, old: Setup, new: Setup) -> DeviceError | None:
     for variable in state.variables():
         node = variable.node
-        stale = node.origin.cell and node.origin.cell.replaced and variable not in state.buffers
+        stale = node.origin.cell and node.origin.cell.replaced and not state.find(variable)
         if not stale and old.find(node) and not new.find(node):
             return DeviceError(
                 f"{name_of(variable)} is placed on {node.origin.device}, but the new devices would "
                 f"be {', '.join(new.devices)}.\n{lines_of([variable])}\n{_KEPT} Keep that device, "
                 "or let its variables move with nf.DeviceConfig(soft_placement=True)."
             )
-    for device, group, nbytes in _by_device(list(state.buffers), new):
+    for device, group, nbytes in _by_device(list(state.loaded()), new):
         if nbytes > device.memory_limit_bytes:
             return LimitError(shortage("The live state", device, nbytes, group, _KEPT))
     return None
