@@ -10,7 +10,6 @@ from nbflow.ir.errors import GraphError
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
 from nbflow.nn.layer import Layer
 from nbflow.ops.core.tensor import Tensor
-from nbflow.ops.neural.convolution import convolve, convolve_transposed
 from nbflow.ops.neural.windows import per_axis
 
 
@@ -55,7 +54,7 @@ class _Conv(Layer):
 
     def _product(self, x: Any) -> Tensor:
         geometry = self.stride, self.padding, self.dilation, self.groups
-        return convolve(self._rank, x, self.weight, *geometry)
+        return (ops.conv1d if self._rank == 1 else ops.conv2d)(x, self.weight, *geometry)
 
 
 class Conv1D(_Conv):
@@ -87,7 +86,8 @@ class _ConvTranspose(_Conv):
 
     def _product(self, x: Any) -> Tensor:
         geometry = self.stride, self.padding, self.output_padding, self.dilation, self.groups
-        return convolve_transposed(self._rank, x, self.weight, *geometry)
+        transposed = ops.conv_transpose1d if self._rank == 1 else ops.conv_transpose2d
+        return transposed(x, self.weight, *geometry)
 
 
 class ConvTranspose1D(_ConvTranspose):

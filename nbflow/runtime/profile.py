@@ -192,8 +192,13 @@ def _name(task: Task) -> str:
         return f"transfer of {what} from {source.device}"
     nodes = task.nodes[::-1]
     work = [node for node in nodes if node.op.kind not in (Kind.VIEW, Kind.FORMULA)] or nodes
-    ops = list(dict.fromkeys(node.op.name for node in sorted(work, key=_lightness)))
+    ops = list(dict.fromkeys(map(_op_name, sorted(work, key=_lightness))))
     listed = ", ".join([*ops[:_MOST_NAMED], *["…"] * (len(ops) > _MOST_NAMED)])
     listed += f" ({task.function.library})" if isinstance(task, LibraryCall) else ""
     labels = dict.fromkeys(y.label for node in nodes for y in node.outputs if y.label)
     return f"{', '.join(labels)}: {listed}" if labels else listed
+
+
+def _op_name(node: Node) -> str:
+    """Every product is compiled as a contraction, so it goes by the function that was called."""
+    return (node.op.kind is Kind.CONTRACTION and node.origin.call) or node.op.name

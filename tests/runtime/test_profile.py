@@ -55,3 +55,13 @@ def test_a_profile_that_fails_commits_nothing_and_keeps_no_plan(session):
     with pytest.raises(IndexError):
         session.profile(nf.take(nf.ones(2), index, axis=0), {index: 2}, updates={count: count + 1})
     assert session.devices[0].cached_bytes == 0 and session.run(count) == 0
+
+
+def test_a_product_goes_by_the_name_of_the_function_that_made_it():
+    x, session = nf.placeholder((2, 3, 8, 8)), nf.Session("cpu")
+    y = nf.nn.ConvTranspose2D(4, 3, 3)(nf.nn.Conv2D(3, 4, 3)(x)) @ nf.variable(np.eye(8, 5))
+    feeds = {x: np.ones(x.shape)}
+    names = " ".join(event.name for event in session.profile(y, feeds).events)
+    for text in names, nf.draw(y, feeds=feeds, plan=True, session=session, depth=9).dot:
+        assert all(name in text for name in ("conv2d", "conv_transpose2d", "matmul"))
+        assert "contract" not in text

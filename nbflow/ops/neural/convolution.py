@@ -243,7 +243,7 @@ def _operands(name: str, rank: int, x: Any, w: Any, groups: int) -> tuple[Tensor
     return x, w, per_axis(name, "groups", groups, 1)[0]
 
 
-def convolve(
+def _convolve(
     rank: int, x: Any, w: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
     """A convolution over `rank` axes, with a user's arguments."""
@@ -251,7 +251,7 @@ def convolve(
     return conv_op(x, w, along=slides(name, w.shape[2:], stride, dilation, padding), groups=groups)
 
 
-def convolve_transposed(
+def _convolve_transposed(
     rank: int, x: Any, w: Any, stride: Any, padding: Any, extra: Any, dilation: Any, groups: int
 ) -> Tensor:
     """A transposed convolution over `rank` axes, with a user's arguments."""
@@ -276,7 +276,7 @@ def conv2d(
     >>> nf.conv2d(nf.ones((1, 3, 8, 8)), nf.ones((16, 3, 3, 3)), stride=2, padding=1).shape
     (1, 16, 4, 4)
     """
-    return convolve(2, x, w, stride, padding, dilation, groups)
+    return _convolve(2, x, w, stride, padding, dilation, groups)
 
 
 def conv1d(
@@ -287,7 +287,7 @@ def conv1d(
     >>> nf.run(nf.conv1d([[[1.0, 2.0, 4.0]]], [[[-1.0, 1.0]]])).tolist()
     [[[1.0, 2.0]]]
     """
-    return convolve(1, x, w, stride, padding, dilation, groups)
+    return _convolve(1, x, w, stride, padding, dilation, groups)
 
 
 def conv_transpose2d(
@@ -304,7 +304,7 @@ def conv_transpose2d(
     >>> nf.conv_transpose2d(nf.ones((1, 16, 4, 4)), nf.ones((16, 3, 2, 2)), stride=2).shape
     (1, 3, 8, 8)
     """
-    return convolve_transposed(2, x, w, stride, padding, output_padding, dilation, groups)
+    return _convolve_transposed(2, x, w, stride, padding, output_padding, dilation, groups)
 
 
 def conv_transpose1d(
@@ -321,4 +321,4 @@ def conv_transpose1d(
     >>> nf.run(nf.conv_transpose1d([[[1.0, 2.0]]], [[[1.0, 1.0]]], stride=2)).tolist()
     [[[1.0, 1.0, 2.0, 2.0]]]
     """
-    return convolve_transposed(1, x, w, stride, padding, output_padding, dilation, groups)
+    return _convolve_transposed(1, x, w, stride, padding, output_padding, dilation, groups)
