@@ -14,8 +14,8 @@ from nbflow.backends import code_cache
 from nbflow.backends.cuda.codegen.launches import Grid
 from nbflow.ir.errors import DeviceError
 
-_MODULE_CHARACTERS = 4_000
-"""Each module costs time of its own, so smaller ones are slower even where cores would idle."""
+_TURN_CHARACTERS = 1_500
+"""NVRTC parses one module at a time, so each starts later than the last, by the time of so much."""
 
 _MOST_MODULES = 16
 
@@ -47,20 +47,19 @@ def build(
 
 
 def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
-    """At most so many modules, which take about equally long to compile."""
+    """At most so many modules, which are ready at about the same time."""
 
     def effort(grid: Grid) -> int:
         products = sum(routine.name.startswith("product") for routine in grid.routines)
         return len(_generated([grid])) + products * _PRODUCT_CHARACTERS
 
-    count = min(len(grids), 1 + len(_generated(grids)) // _MODULE_CHARACTERS, most)
-    shares: list[list[Grid]] = [[] for _ in range(count)]
-    totals = [0] * count
+    shares: list[list[Grid]] = [[] for _ in range(most)]
+    totals = [turn * _TURN_CHARACTERS for turn in range(most)]
     for grid in sorted(grids, key=effort, reverse=True):
         lightest = totals.index(min(totals))
         shares[lightest].append(grid)
         totals[lightest] += effort(grid)
-    return shares
+    return [share for share in shares if share]
 
 
 def source_of(grids: list[Grid]) -> str:
@@ -88,6 +87,8 @@ def _cubin(source: str, architecture: int, exact: bool) -> bytes:
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--fmad=false"]
     options.append("-default-device")  # without it, NVRTC 13.0 takes a generic lambda for host code
     options += [] if exact else ["--prec-div=false", "--prec-sqrt=false"]
+    if version >= [12, 4]:
+        options.append("-minimal")  # it parses no declarations of textures or of the CUDA runtime
     if version >= [12, 9]:
         options.append("--no-cache")  # it would keep a second copy of everything
     description = f"nvrtc {version} {options}\n{source}"
