@@ -11,6 +11,7 @@ from nbflow.compiler.kernels.kernel import Kernel, load, store
 from nbflow.compiler.kernels.loops import normalise, step
 from nbflow.compiler.libraries import LibraryFunction
 from nbflow.compiler.tasks import Launch, LibraryCall, Task
+from nbflow.ir.graph import Kind
 from nbflow.ir.index import Axis, Index, count, ravel, row_major
 from nbflow.ir.scalar import Scalar
 
@@ -121,7 +122,8 @@ def as_matrix_product(
     c = only.payload.buffer if bare else _scratch(launch, sizes, product)
     results = [Strided(c, 0, sizes, row_major(sizes))]
     call = function(*sizes, kernel.width)
-    tasks.append(LibraryCall(launch.device, launch.nodes, call, operands, results))
+    nodes = tuple(node for node in launch.nodes if node.op.kind is Kind.CONTRACTION)
+    tasks.append(LibraryCall(launch.device, nodes or launch.nodes, call, operands, results))
     return tasks if bare else [*tasks, _epilogue(launch, load(c, at))]
 
 

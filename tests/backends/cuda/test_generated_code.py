@@ -1,5 +1,6 @@
 """The CUDA source of every op compiles, and its stages keep the plan's order. No GPU needed."""
 
+import numpy as np
 import pytest
 
 import nbflow as nf
@@ -10,6 +11,8 @@ from nbflow.backends.cuda.target import CudaTarget, Loop
 from nbflow.compiler.plan import make_plan
 from nbflow.compiler.step_graph import StepGraph, cut_out
 from nbflow.compiler.tasks import HostCall, LibraryCall, While, walk
+from nbflow.viz.graph.outline.kernels import PlanOutline
+from nbflow.viz.graph.outline.outline import Block
 from tests.backends.large_models import MODELS, built
 from tests.ops import table
 from tests.ops.test_table import with_derivatives
@@ -17,12 +20,16 @@ from tests.ops.test_table import with_derivatives
 MULTIPROCESSORS = 132
 
 
-def planned(feeds, fetches, updates=None, sizes=None, precision="float32", capability=(9, 0)):
-    """The tasks of a step on a GPU, and made-up addresses for its buffers."""
+def plan_of(feeds, fetches, updates=None, sizes=None, precision="float32", capability=(9, 0)):
     whole = StepGraph(tuple(feeds), tuple(fetches), updates or {})
     step = cut_out(whole, training=True, clock=nf.variable(0, "int64"), stand_ins={})
     targets = {"gpu:0": CudaTarget(MULTIPROCESSORS, precision, capability=capability)}
-    plan = make_plan(step, sizes or {}, lambda node: "gpu:0", targets)
+    return make_plan(step, sizes or {}, lambda node: "gpu:0", targets)
+
+
+def planned(*step, **options):
+    """The tasks of a step on a GPU, and made-up addresses for its buffers."""
+    plan = plan_of(*step, **options)
     addresses = dict(plan.arenas["gpu:0"].offsets)
     for number, home in enumerate([*plan.variables.values(), *plan.statuses], 1):
         addresses[home] = number << 40
@@ -88,6 +95,18 @@ def test_only_large_products_go_to_cublas():
         assert (
             any(isinstance(task, LibraryCall) for task in walk(training_step(name)[0])) == expected
         )
+
+
+def test_a_picture_has_fused_attention_as_a_kernel_and_only_the_product_in_cublas():
+    x, w = nf.placeholder((64, 512, 64)), nf.variable(np.ones((64, 1024), "float32"))
+    plan = plan_of([x], [nf.attention(x, x, x), nf.tanh(x @ w)], precision="tf32")
+    items = PlanOutline(plan, Block(), []).items.values()
+    assert [(item.what, item.details) for item in items] == [
+        ("kernel 1", ("attention",)),
+        ("kernel 2", ("attention",)),  # it puts the result in row-major order
+        ("cuBLAS", ("matmul",)),
+        ("kernel 3", ("matmul", "tanh")),
+    ]
 
 
 def test_tasks_that_touch_the_same_bytes_stay_in_order():

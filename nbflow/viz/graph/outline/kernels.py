@@ -9,7 +9,16 @@ from functools import partial
 
 from nbflow.compiler.buffers import BFLOAT16, Buffer
 from nbflow.compiler.plan import Plan
-from nbflow.compiler.tasks import Commit, HostCall, Launch, LibraryCall, Repeat, Task, Transfer
+from nbflow.compiler.tasks import (
+    Commit,
+    Copy,
+    HostCall,
+    LibraryCall,
+    Repeat,
+    Scatter,
+    Task,
+    Transfer,
+)
 from nbflow.ir import dims
 from nbflow.ir.graph import Kind, Node
 from nbflow.ir.messages import counted
@@ -94,7 +103,7 @@ class PlanOutline:
         kind = "NumPy" if isinstance(task, HostCall) else type(task).__name__.lower()
         kind = task.function.library if isinstance(task, LibraryCall) else kind
         item = self.items[task] = self._add("kernel", kind, origin, block, task.device)
-        if isinstance(task, Launch):
+        if not isinstance(task, HostCall | LibraryCall | Copy | Scatter):
             item.what = f"kernel {len(self._kernels) + 1}"
             self._kernels[item.what] = task
         ops = Counter(dict(self._ops(sorted(task.nodes, key=_when))).values())
