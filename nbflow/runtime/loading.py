@@ -37,10 +37,15 @@ def load_route(
                 raise _refusal(context, subgraph, plan, route.sizes, device, advise)
         except FedShapeError:  # past the limit on elements
             fits = False
+        names = ", ".join(str(dims.as_dim(name)) for name in route.padding.bounds)
         if fits:
             program = _program(context, subgraph, plan, None)
+            if not reason and route.key in subgraph.crowded_out:
+                reason = (
+                    f"for sizes that it has had, because {names} vary in more ways than it keeps "
+                    "plans for.\nGive one of those dims a fixed size."
+                )
         else:
-            names = ", ".join(str(dims.as_dim(name)) for name in route.padding.bounds)
             reason = f"for each size of {names}, because it has no room to pad.\nRaise the limit."
             route = subgraph.routes[shapes] = route._replace(key=shapes, padding=None)
             if shapes in subgraph.programs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from nbflow.ir import origin
@@ -23,14 +23,11 @@ from nbflow.runtime.memory.devices import Device
 from nbflow.runtime.memory.idle import release_when_idle
 from nbflow.runtime.memory.variables import VariableBuffer
 from nbflow.runtime.profile import Profile, trace
+from nbflow.runtime.run_cache import RunCache
 from nbflow.runtime.setup import Setup
 from nbflow.runtime.step import Feeds, Step
 from nbflow.support import trees
 from nbflow.support.interrupts import uninterrupted
-from nbflow.support.lru import recall
-
-_MOST_STEPS = 64
-"""How many of the steps behind `run` are kept."""
 
 
 class Session:
@@ -57,7 +54,7 @@ class Session:
         self._told_of_precision = False
         self._tell_of_precision()
         self.state, self.faults, self._programs = context.state, context.faults, context.programs
-        self._steps: dict[Hashable, Step] = {}
+        self._steps = RunCache()
         with origin.inheriting(origin.Origin()):
             self._clock = new_variable(0, INT64, "tick", trainable=False)
         release_when_idle(context)
@@ -120,7 +117,7 @@ class Session:
             if not isinstance(leaf, Value):  # an array may have changed by the next call
                 return compiled()(feeds)
         with self.lock:
-            step = recall(self._steps, (structure, training, tuple(leaves)), compiled, _MOST_STEPS)
+            step = self._steps.step((structure, training), leaves, feeds, compiled)
         return step(feeds)
 
     def compile(
@@ -237,7 +234,7 @@ class Session:
                     cell in subgraph.cells or not program.plan.variables.keys().isdisjoint(stale)
                 )
             )
-            self._steps = {key: s for key, s in self._steps.items() if not s.uses(cell)}
+            self._steps.forget(lambda step: step.uses(cell))
             for variable in stale:
                 self.state.offload(variable)
 
@@ -249,7 +246,7 @@ class Session:
             self._programs.evict()
             for variable in self.state.variables():
                 self.state.discard(variable)
-            self._steps.clear()
+            self._steps.forget()
             self._context.current = None
 
     @property

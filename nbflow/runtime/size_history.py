@@ -105,6 +105,7 @@ class FitHistory(SizeHistory):
         self._fed = fed
         self._batch = _symbols(x.shape[0] for x in fed if x.ndim) if short else []
         self._usual = dict.fromkeys(self._batch, rows) if rows else {}
+        self._rows = _symbols(x.shape[0] for x in fed if x.ndim) if rows else []
         for name, (usual, fewer, varied) in zip(self._names(), (saved or {}).get("dims", ())):  # noqa: B905
             self._usual |= {} if usual is None else {name: usual}
             self._short |= {} if fewer is None else {name: fewer}
@@ -116,6 +117,11 @@ class FitHistory(SizeHistory):
         return {
             "dims": [[self._usual.get(k), self._short.get(k), k in self._varied] for k in names]
         }
+
+    def follow(self, earlier: FitHistory) -> None:
+        """Go on from a pass over other data. Only a known batch size starts afresh."""
+        self._usual |= {name: n for name, n in earlier._usual.items() if name not in self._rows}
+        self._varied = earlier._varied.difference(self._rows)
 
     def counts(self, sizes: Sizes) -> bool:
         return False  # a step that is taken again after an interrupt would count twice

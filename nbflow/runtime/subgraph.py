@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -71,7 +72,9 @@ class Subgraph:
         self.scratch = Scratch()
         self.routes: dict[Shapes, Route] = {}
         self.forced = 0
-        """How many programs have been compiled because a symbol could not be padded."""
+        """How many programs have been compiled that padding should have spared."""
+        self.crowded_out = deque[Hashable](maxlen=_MOST_ROUTES)
+        """The keys of the latest programs that had to make way for others of this step."""
         self._padded: dict[Hashable, PaddedStep] = {}
         self._batch: list[str] | None = None
 

@@ -10,6 +10,7 @@ import nbflow as nf
 from nbflow import nn
 from nbflow.compiler.padding import bounds
 from nbflow.runtime.feeds.conversion import bind_sizes
+from nbflow.runtime.memory import eviction
 from nbflow.runtime.size_history import FitHistory
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -296,3 +297,34 @@ def test_one_warning_names_the_dim_and_the_op_that_keep_a_step_compiling(session
             assert n > 4 or not seen
     (message,) = (str(warning.message) for warning in seen)
     assert "dim length, because slice " in message and "np.ones(20)" in message
+
+
+def test_one_warning_names_the_dims_that_need_more_plans_than_are_kept(
+    session, small_bounds, monkeypatch
+):
+    monkeypatch.setattr(eviction, "_MOST_PROGRAMS", 2)
+    x = nf.placeholder((2, "time", "width"))
+    step = session.compile(nf.sum(x))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for call, (n, m) in enumerate([(1, 1), *[(3, 3), (3, 7), (7, 3)] * 5]):
+            assert step({x: np.ones((2, n, m))}) == 2 * n * m
+            assert call > 7 or not seen
+    (message,) = (str(warning.message) for warning in seen)
+    assert "because time, width vary in more ways" in message
+
+
+def test_a_small_dim_beside_large_ones_is_not_padded_to_the_shared_bound(session):
+    x = nf.placeholder(("batch", "time", 64))
+    step = session.compile(nf.attention(x, x, x))
+    feeds = [{x: np.ones((*sizes, 64))} for sizes in ((2, 5), (3, 6), (1, 7), (3, 4000))]
+    *_, light, heavy = (step.prepare(each)[2].bounds["batch"] for each in feeds)
+    assert heavy <= 4 < light
+
+
+def test_an_error_in_a_padded_step_names_the_users_tensor(session):
+    x = nf.placeholder(("time",))
+    places = nf.nn.Embedding(4, 2)(nf.arange(x.shape[0]))
+    session.run(places, {x: np.ones(2)})
+    with pytest.raises(IndexError, match="token id 4 in the arange result"):
+        session.run(places, {x: np.ones(5)})

@@ -79,3 +79,20 @@ def test_what_fills_a_short_batch_adds_nothing_to_a_sum_over_rows(session):
     data = np.arange(1, 43, dtype="float32").reshape(21, 2)
     trainer.fit({x: data}, epochs=2, batch_size=8)
     np.testing.assert_array_equal(session.run(w), 1 - 2 * data.sum(0))
+
+
+@on_cpu_and_gpu
+@pytest.mark.parametrize("rows", [lambda n: 1, lambda n: n % 4 + 1, lambda n: 8 + n])
+@pytest.mark.parametrize("method", ["predict", "evaluate"])
+def test_inference_pads_the_sizes_that_change_between_calls(session, compiled, method, rows):
+    x = nf.placeholder(("batch", "time"))
+    y = nf.mean(x * nf.variable(2.0), 1)
+    trainer = nf.Trainer(nf.mean(y), nf.optim.SGD(), session=session, quiet=True)
+    for n in range(1, 25):
+        data = np.random.default_rng(n).random((rows(n), n), "float32")
+        if method == "predict":
+            found, wanted = trainer.predict(y, {x: data}, batch_size=8), 2 * data.mean(1)
+        else:
+            found, wanted = trainer.evaluate({x: data}, batch_size=8)["loss"], 2 * data.mean()
+        np.testing.assert_allclose(found, wanted, rtol=1e-5)
+    assert len(compiled) <= 4

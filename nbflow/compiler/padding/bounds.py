@@ -4,7 +4,7 @@ Every bound costs a compilation, and every size below its bound wastes work. So 
 bounds are measured against the time that compiling takes, spread over a thousand runs:
 
 - All sizes that run in less than that share one bound.
-- Above it, bounds are powers of two.
+- Above it, bounds are powers of two. So is that of a small dim in a step that others make heavy.
 - Far above it, each doubling is cut in two, and then in four.
 
 The times are estimates from the graph and the kind of device, so the choice is always the same.
@@ -50,6 +50,9 @@ _PARTS = 8
 _LARGEST_SHARED = 4096
 _FINER = 48, 128
 """Steps that take so many times the share of compiling get twice, and four times, the bounds."""
+
+_APART = 24
+"""A small dim leaves the shared bound if, beside large ones, that saves so many shares."""
 
 _WASTEFUL = 10_000
 """A short batch does without the full one's plan if that wastes the time of ten compilations."""
@@ -124,9 +127,13 @@ class PaddedStep:
         shared = _LARGEST_SHARED
         while shared > 1 and excess([shared] * len(names)) > 1:
             shared //= 2
-        tops = [max(shared, 1 << (sizes[name] - 1).bit_length()) for name in names]
+        powers = [1 << (sizes[name] - 1).bit_length() for name in names]
+        tops = [max(shared, power) for power in powers]
+        for at, power in enumerate(powers):
+            lower = [*tops[:at], power, *tops[at + 1 :]]
+            tops = lower if excess(tops) - excess(lower) > _APART else tops
         cuts = 2 << sum(excess(tops) > limit for limit in _FINER)
-        steps = [max(top // cuts, shared) for top in tops]
+        steps = [max(top // cuts, min(shared, top)) for top in tops]
         rounded = (-(-sizes[name] // step) * step for name, step in zip(names, steps, strict=True))
         return {**settled, **dict(zip(names, rounded, strict=True))}
 

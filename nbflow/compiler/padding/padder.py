@@ -18,6 +18,7 @@ from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims, origin
 from nbflow.ir.dims import Dim, Size
 from nbflow.ir.graph import Kind, Node, Op, Rule, Value, next_serial
+from nbflow.ir.messages import name_of
 from nbflow.ir.traversal import OlderThan, functions, ordered, rebuild, rewrite
 from nbflow.ir.types import FLOAT64, INT64
 from nbflow.ops.algebra import cumulative
@@ -208,7 +209,9 @@ class _Padder:
         if not any(sizes_among(node.attrs.values())):
             for fill in 0, 1:
                 if np.all(op.reference(np.array(fill, x.dtype), **node.attrs)):
-                    return rebuild(node, (self.true.masked(x, fill),))
+                    masked = self.true.masked(x, fill)
+                    masked.label = x.label if masked is x else name_of(x)  # for the error
+                    return rebuild(node, (masked,))
             return self.pin(node, inputs)
         if x.dtype.kind == "f":
             return self.pin(node, inputs)

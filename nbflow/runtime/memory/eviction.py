@@ -23,7 +23,7 @@ Needs = Mapping[Device, int]
 _TIMES_THE_LARGEST = 8
 """The programs of a step may together take the memory of so many of its largest."""
 
-_MOST_PROGRAMS = 32
+_MOST_PROGRAMS = 128
 """Of a step. Their code is not charged to any device."""
 
 _everywhere: list[weakref.ref[ProgramCache]] = []
@@ -46,7 +46,9 @@ class ProgramCache:
         programs = subgraph.programs
         most = _TIMES_THE_LARGEST * max(_bytes([each]) for each in (program, *programs.values()))
         while len(programs) >= _MOST_PROGRAMS or _bytes([program, *programs.values()]) > most:
-            _unload(programs, min(programs, key=lambda old: programs[old].last_used))
+            oldest = min(programs, key=lambda old: programs[old].last_used)
+            _unload(programs, oldest)
+            subgraph.crowded_out.append(oldest)
         programs[key] = program
 
     def evict(self, unwanted: Callable[[Subgraph, Program], bool] = lambda *_: True) -> None:

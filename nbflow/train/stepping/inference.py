@@ -14,6 +14,7 @@ from nbflow.ir.errors import FedShapeError, OutOfMemoryError
 from nbflow.ir.messages import lines_of, name_of, warn
 from nbflow.ir.types import INT64, Array
 from nbflow.ops.core.tensor import Tensor
+from nbflow.runtime.size_history import FitHistory
 from nbflow.train.data.sources import Source
 from nbflow.train.monitoring.history import weighted_mean
 from nbflow.train.objective import placeholders
@@ -50,16 +51,24 @@ class Inference:
         self._fetched = list(dict.fromkeys([*fetches, *(x for t in totals for x in t.gathered)]))
         updates = {v: new for total in totals for v, new in total.updates.items()}
         self._step = source.compile(self._fetched, updates, self._clock, training=False)
+        self._remembered = FitHistory(batched, short=False)
 
-    def run(self, source: Source, tick: int | None) -> list[Array]:
-        """The fetches for all the data. Random draws depend on `tick`, or without one are new."""
+    def run(self, source: Source, tick: int | None, *, remember: bool = False) -> list[Array]:
+        """The fetches for all the data. Random draws depend on `tick`, or without one are new.
+
+        Runs that `remember` sizes pad those that change between them. A fit's validation does not,
+        because its bits must be the same after resuming.
+        """
         session = source.session
         with self._lock:
             start: dict[Any, Any] = {self._clock: tick} if self._clock is not None else {}
             session.write(
                 start | {v: a for t in self._totals.values() for v, a in t.empty().items()}
             )
-            self._step.sizes = source.sizes(self._batched)
+            self._step.sizes = sizes_seen = source.sizes(self._batched)
+            if remember:
+                sizes_seen.follow(self._remembered)
+                self._remembered = sizes_seen
             with closing(source.batches(None, 0)) as batches:
                 runs = [(b.size, self._step(b.feeds)) for b in batches for _ in range(int(b.steps))]
             sizes, results = zip(*runs, strict=True)

@@ -107,16 +107,17 @@ class StepCache:
         for source in self.sources.values():
             source.close(keep)
 
-    def infer(self, fetches: Sequence[Tensor], source: Source, step: int | None) -> list[Array]:
+    def infer(
+        self, fetches: Sequence[Tensor], source: Source, step: int | None, *, remember: bool = False
+    ) -> list[Array]:
         """The values of `fetches` over all of `source`. Without a `step`, random draws are new."""
         losses = {self.objective.logged[phase.name] for phase in self.objective.phases}
         purpose = tuple(fetches), step is None
         inference = self._kept(
             purpose, source, lambda: Inference(fetches, source, losses, seeded=step is not None)
         )
-        return inference.run(
-            source, None if step is None else self.log.ticks(EVALUATION_TICKS + step)
-        )
+        tick = None if step is None else self.log.ticks(EVALUATION_TICKS + step)
+        return inference.run(source, tick, remember=remember)
 
     def infer_once(
         self, fetches: Sequence[Tensor], inputs: FitInputs, size: int | None, step: int | None
@@ -125,7 +126,7 @@ class StepCache:
         with origin.inheriting(self._origin):
             source = open_source(self.session, inputs.data, inputs.feeds, size, copy=False)
         try:
-            return self.infer(fetches, source, step)
+            return self.infer(fetches, source, step, remember=True)
         finally:
             source.close(keep=False)
 
