@@ -6,9 +6,12 @@ import math
 from typing import Any, ClassVar
 
 from nbflow import ops
+from nbflow.ir import dims
 from nbflow.ir.errors import GraphError
+from nbflow.ir.messages import counted, shape_error
 from nbflow.nn.initialisers import Initialiser, glorot_uniform, require_sizes, weights, zero_bias
 from nbflow.nn.layer import Layer
+from nbflow.ops.core.promotion import promote
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.neural.windows import per_axis
 
@@ -40,7 +43,9 @@ class _Conv(Layer):
         name = type(self).__name__
         require_sizes(self, inputs=inputs, outputs=outputs, groups=groups)
         if inputs % groups or outputs % groups:
-            raise GraphError(f"{name} cannot share {inputs} and {outputs} among {groups} groups.")
+            raise GraphError(
+                f"{name} cannot share {inputs} inputs and {outputs} outputs among {groups} groups."
+            )
         window = per_axis(name, "size", size, self._rank)
         whole, shared = (inputs, outputs) if self._transposed else (outputs, inputs)
         fan_in, fan_out = (n // groups * math.prod(window) for n in (inputs, outputs))
@@ -49,6 +54,16 @@ class _Conv(Layer):
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
 
     def __call__(self, x: Any) -> Tensor:
+        name, (rows, columns) = type(self).__name__, self.weight.shape[:2]
+        x = promote(name, [x, self.weight])[0]
+        inputs = int(rows if self._transposed else columns * self.groups)
+        if x.ndim == self._rank + 2 and dims.agree(x.shape[1], inputs) is None:
+            remedy = f"Give the layer {x.shape[1]} inputs."
+            if x.shape[-1] == inputs:
+                remedy += " If the channels are last, move them with nf.moveaxis(x, -1, 1)."
+            raise shape_error(
+                f"This {name} needs {counted(inputs, 'channel')} on axis 1", [x], remedy
+            )
         y = self._product(x)
         return y if self.bias is None else y + ops.reshape(self.bias, (-1, *[1] * self._rank))
 

@@ -120,3 +120,21 @@ def test_a_seeded_layer_repeats_with_its_program_but_not_between_its_calls():
     one, other = nf.run([[f(nf.ones(99)), f(nf.ones(99))] for f in layers], training=True)
     assert np.array_equal(one, other)
     assert not np.array_equal(*one)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "words"),
+    [
+        (
+            lambda: nn.Conv2D(4, 8, 3, groups=2),
+            (3, 8, 8),
+            "Conv2D needs 4 channels.*layer 3 inputs",
+        ),
+        (lambda: nn.ConvTranspose1D(4, 8, 3), (3, 8), "1D needs 4 channels.*layer 3 inputs"),
+        (lambda: nn.Conv2D(1, 8, 3), (8, 8, 1), "needs 1 channel .*moveaxis"),
+        (lambda: nn.Conv2D(1, 8, 3), (64,), r"x.reshape\(-1, 1, height, width\)"),
+    ],
+)
+def test_a_convolution_says_what_it_needs_in_the_layers_terms(layer, shape, words):
+    with pytest.raises(nf.ShapeError, match=f"(?s){words}"):
+        layer()(nf.placeholder(("batch", *shape)))

@@ -43,6 +43,8 @@ def require_channels_first(op: str, x: Value, rank: int) -> None:
     if x.ndim != rank + 2:
         layout = {1: "length", 2: "height, width"}.get(rank, "depth, height, width")
         remedy = "Add the missing axis, as in x[:, None] for one channel." * (x.ndim < rank + 2)
+        if x.ndim <= rank:
+            remedy = f"Reshape it, as in x.reshape(-1, 1, {layout}) for one channel."
         raise shape_error(f"{op} needs (batch, channels, {layout})", [x], remedy)
 
 
