@@ -1,5 +1,7 @@
 """Plans, overlays and devices in the picture."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -101,3 +103,12 @@ def test_a_kernel_that_updates_in_place_writes_to_its_variables(monkeypatch):
         (write,) = [a for a in picture.diagram.arrows if (a.flow, a.head.title) == ("write", "w")]
         assert lines(picture, write.tail.title) == ["update in place"]
         assert "define" in picture.source(write.tail.title)
+
+
+def test_every_kernel_of_a_plan_leads_somewhere():
+    """The ragged end of this sum is a kernel of its own, which writes a part of the same buffer."""
+    x = nf.placeholder((16, 64, 256))
+    loss = nf.mean(nf.nn.ConvTranspose1D(64, 4, 4, stride=2)(x) ** 2)
+    dot = nf.draw(loss, feeds={x: np.ones(x.shape)}, plan=True, session=nf.Session("cpu")).dot
+    starts, ends = map(set, zip(*re.findall(r"(\w+) -> (\w+)", dot), strict=True))
+    assert len(ends - starts) == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from nbflow.compiler.buffers import BFLOAT16, Buffer
@@ -46,11 +46,13 @@ class PlanOutline:
         self._kernels: dict[str, Task] = {}
         self._written = by_stamp(written)
         self._writers: dict[Buffer, Item] = {}
+        self._parts: dict[Buffer, list[Task]] = {}
+        """The kernels into which one was cut, each of which writes a part of a buffer."""
         self._order = itertools.count()
         self._read(plan.tasks, None)
         for buffer, name in zip(plan.fetches, fetches, strict=False):
             result = self._add("fetch", name, Origin(), self.root, buffer.device)
-            result.name, result.links, result.fetched = name, [self._link(buffer)], True
+            result.name, result.links, result.fetched = name, self._links([buffer]), True
         for commit in plan.commits:
             self._read_commit(commit)
 
@@ -94,12 +96,12 @@ class PlanOutline:
                 variable.source.links.append(Link(kernel, variable.shape, flow="write"))
         if commit.targets or not commit.kernels:
             item = self._add("update", "commit", Origin(), self.root, commit.device)
-            item.links = [self._link(buffer) for buffer in commit.sources]
+            item.links = self._links(commit.sources)
             item.details = (counted(len(commit.targets), "variable"),)
             self.items[commit] = item
 
     def _read_task(self, task: Task, origin: Origin, block: Block) -> None:
-        links = [self._link(b) for b in dict.fromkeys(task.reads) if _is_shown(b)]
+        links = self._links(filter(_is_shown, dict.fromkeys(task.reads)))
         kind = "NumPy" if isinstance(task, HostCall) else type(task).__name__.lower()
         kind = task.function.library if isinstance(task, LibraryCall) else kind
         item = self.items[task] = self._add("kernel", kind, origin, block, task.device)
@@ -113,6 +115,9 @@ class PlanOutline:
         item.details += ("stores bfloat16",) * any(b.dtype == BFLOAT16 for b in task.writes)
         item.links, item.nbytes = links, sum(b.nbytes for b in task.writes if _is_shown(b))
         self._writers |= dict.fromkeys(task.writes, item)
+        for buffer in dict.fromkeys(task.writes):
+            earlier = [] if buffer in task.reads else self._parts.get(buffer, [])
+            self._parts[buffer] = [*(part for part in earlier if part.nodes == task.nodes), task]
 
     def _ops(self, nodes: Sequence[Node]) -> Iterator[tuple[object, str]]:
         """The user's ops that these nodes are parts of. One op may have expanded into many."""
@@ -121,6 +126,13 @@ class PlanOutline:
             if node.op.kind not in _UNWRITTEN or len(nodes) == 1:
                 name = "grad of " * (origin.role == "gradient") + (origin.call or node.op.name)
                 yield (origin.stamp, origin.role), name
+
+    def _links(self, buffers: Iterable[Buffer]) -> list[Link]:
+        links = []
+        for buffer in buffers:
+            others = (self.items[part] for part in self._parts.get(buffer, [])[:-1])
+            links += [*(Link(x, buffer.shape, buffer.value) for x in others), self._link(buffer)]
+        return links
 
     def _link(self, buffer: Buffer) -> Link:
         if buffer not in self._writers:
