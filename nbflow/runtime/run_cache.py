@@ -1,4 +1,4 @@
-"""The steps behind `Session.run`, which are found again by their fetches.
+"""The steps behind `Session.run` and `Trainer.predict`, which are found again by their fetches.
 
 A loop such as `for ...: run(logits[-1], feeds)` builds new fetches at each pass. So when a line
 keeps asking for new steps, its graphs are compared node by node, and equal ones share a step.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from nbflow.ir.messages import warn
 from nbflow.ir.traversal import ordered
 from nbflow.ops.core.record import LiftedOp, UserOp
 from nbflow.ops.core.sources import placeholder_op, variable_op
-from nbflow.runtime.step import Feeds, Step
+from nbflow.runtime.step import Feeds
 from nbflow.support.lru import recall
 
+_T = TypeVar("_T")
 _MOST_KEPT = 64
 
 _LARGEST_CONSTANT = 4096
@@ -63,23 +64,23 @@ class _Line:
             )
 
 
-class RunCache:
-    """A session's most recently used steps. The caller holds the session's lock."""
+class RunCache(Generic[_T]):
+    """The most recently used steps, or whatever else is made for a list of tensors."""
 
     def __init__(self) -> None:
-        self._same: dict[Hashable, Step] = {}
+        self._same: dict[Hashable, _T] = {}
         """By the very tensors."""
-        self._equal: dict[Hashable, Step] = {}
+        self._equal: dict[Hashable, _T] = {}
         """By the description of their graph."""
         self._lines: dict[Hashable, _Line] = {}
 
-    def step(
-        self, form: Hashable, values: Sequence[Value], feeds: Feeds | None, new: Callable[[], Step]
-    ) -> Step:
+    def find(
+        self, form: Hashable, values: Sequence[Value], feeds: Feeds | None, new: Callable[[], _T]
+    ) -> _T:
         """The step for `values`, or else `new()`. `form` is all else that has to be the same."""
         fed = tuple(feeds) if type(feeds) is dict else None
 
-        def found() -> Step:
+        def found() -> _T:
             frame = origin.user_frame()
             line = recall(
                 self._lines, (frame.f_code.co_filename, frame.f_lineno), _Line, _MOST_KEPT
@@ -96,7 +97,7 @@ class RunCache:
         # An equal graph's step cannot be fed this one's nodes, so the feeds are a part of the key.
         return recall(self._same, (form, tuple(values), fed), found, _MOST_KEPT)
 
-    def forget(self, unwanted: Callable[[Step], bool] = lambda step: True) -> None:
+    def forget(self, unwanted: Callable[[_T], bool] = lambda step: True) -> None:
         """Drop some steps, or all."""
         self._same, self._equal = (
             {key: step for key, step in steps.items() if not unwanted(step)}

@@ -54,7 +54,7 @@ class Session:
         self._told_of_precision = False
         self._tell_of_precision()
         self.state, self.faults, self._programs = context.state, context.faults, context.programs
-        self._steps = RunCache()
+        self._steps = RunCache[Step]()
         with origin.inheriting(origin.Origin()):
             self._clock = new_variable(0, INT64, "tick", trainable=False)
         release_when_idle(context)
@@ -117,7 +117,7 @@ class Session:
             if not isinstance(leaf, Value):  # an array may have changed by the next call
                 return compiled()(feeds)
         with self.lock:
-            step = self._steps.step((structure, training), leaves, feeds, compiled)
+            step = self._steps.find((structure, training), leaves, feeds, compiled)
         return step(feeds)
 
     def compile(

@@ -89,3 +89,12 @@ def test_tensors_that_come_again_are_not_described_again(session, monkeypatch):
     for y in [x + 1 for _ in range(3)] * 5:
         assert session.run(y, {x: 1}) == 2
     assert len(described) == 2
+
+
+def test_predict_reuses_the_step_of_an_equal_fetch(session, compiled):
+    x = nf.placeholder(("batch", "time"))
+    y = nf.cumsum(x * nf.variable(2.0), 1)
+    trainer = nf.Trainer(nf.mean(y), nf.optim.SGD(), session=session, quiet=True)
+    for n in range(1, 20):
+        assert trainer.predict(y[:, -1], {x: np.ones((1, n))}).tolist() == [2 * n]
+    assert len(compiled) == 3

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from nbflow.ir import origin
 from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
+from nbflow.runtime.run_cache import RunCache
 from nbflow.runtime.session import Session
 from nbflow.support.lru import recall
 from nbflow.train.data.forms import Batches, Columns, Table
@@ -46,6 +47,8 @@ class StepCache:
         self.sources: dict[str, Source] = {}
         """For "data", and perhaps for "validation"."""
         self._built: dict[Hashable, Any] = {}
+        self._fetches = RunCache[Sequence[Tensor]]()
+        """For fetches that are built again and again, the equal ones that have a step."""
         self._settings: list[dict[str, Any]] = []
         self._tally: Tally | dict[str, Array] = {}
         """That of the step in use, or else what a checkpoint held."""
@@ -126,6 +129,9 @@ class StepCache:
         with origin.inheriting(self._origin):
             source = open_source(self.session, inputs.data, inputs.feeds, size, copy=False)
         try:
+            if not source.iterated:  # which tensors an iterable feeds is not known yet
+                fed = dict.fromkeys([*source.batched, *source.whole])
+                fetches = self._fetches.find(None, fetches, fed, lambda: fetches)
             return self.infer(fetches, source, step, remember=True)
         finally:
             source.close(keep=False)
