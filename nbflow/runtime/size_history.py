@@ -103,9 +103,9 @@ class FitHistory(SizeHistory):
     ) -> None:
         super().__init__()
         self._fed = fed
-        self._batch = _symbols(x.shape[0] for x in fed if x.ndim) if short else []
+        self._batch = _leading(fed) if short else []
         self._usual = dict.fromkeys(self._batch, rows) if rows else {}
-        self._rows = _symbols(x.shape[0] for x in fed if x.ndim) if rows else []
+        self._rows, self._follows = _leading(fed) if rows else [], False
         for name, (usual, fewer, varied) in zip(self._names(), (saved or {}).get("dims", ())):  # noqa: B905
             self._usual |= {} if usual is None else {name: usual}
             self._short |= {} if fewer is None else {name: fewer}
@@ -119,12 +119,18 @@ class FitHistory(SizeHistory):
         }
 
     def follow(self, earlier: FitHistory) -> None:
-        """Go on from a pass over other data. Only a known batch size starts afresh."""
+        """Go on from a pass over other data. Only a known batch size starts afresh.
+
+        Such passes are never resumed, so sizes that repeat get their exact plan.
+        """
         self._usual |= {name: n for name, n in earlier._usual.items() if name not in self._rows}
         self._varied = earlier._varied.difference(self._rows)
+        self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
+        self._exact, self._follows = earlier._exact, True
 
     def counts(self, sizes: Sizes) -> bool:
-        return False  # a step that is taken again after an interrupt would count twice
+        # In a fit, a step that is taken again after an interrupt would count twice.
+        return self._follows and super().counts(sizes)
 
     def padding(self, sizes: Sizes, batch: Sequence[str] = ()) -> dict[str, int | None]:
         return super().padding(sizes, self._batch)  # a fit knows, and need not guess
@@ -139,7 +145,7 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     They lead the feeds and have one size. A dim that is looped over or indexed by data, such as
     time or a graph's nodes, is dearer to mask.
     """
-    leading = _symbols(x.shape[0] for x in fed if x.ndim)
+    leading = _leading(fed)
     if len({sizes[name] for name in leading}) != 1:
         return []
     for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):
@@ -152,6 +158,10 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
 def _reads_data(node: Node) -> bool:
     """The `arange(n)` of `scores[arange(n), labels]` does not."""
     return any(each.op.kind is Kind.INPUT for each in ordered(node.inputs))
+
+
+def _leading(fed: Sequence[Value]) -> list[str]:
+    return _symbols(x.shape[0] for x in fed if x.ndim)
 
 
 def _symbols(found: Iterable[dims.Dim]) -> list[str]:

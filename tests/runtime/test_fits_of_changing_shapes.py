@@ -96,3 +96,13 @@ def test_inference_pads_the_sizes_that_change_between_calls(session, compiled, m
             found, wanted = trainer.evaluate({x: data}, batch_size=8)["loss"], 2 * data.mean()
         np.testing.assert_allclose(found, wanted, rtol=1e-5)
     assert len(compiled) <= 4
+
+
+@on_cpu_and_gpu
+def test_a_shape_that_predict_keeps_getting_has_an_exact_plan(session, compiled):
+    x = nf.placeholder(("batch", "time"))
+    y = nf.sum(x * nf.variable(2.0), 1)
+    trainer = nf.Trainer(nf.mean(y), nf.optim.SGD(), session=session, quiet=True)
+    for n in [10] + [130] * 12:
+        assert trainer.predict(y, {x: np.ones((4, n))}).tolist() == [2 * n] * 4
+    assert len(compiled) == 3 and compiled[-1] == (4, 130)
