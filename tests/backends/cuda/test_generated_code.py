@@ -152,3 +152,15 @@ def test_activations_are_computed_again_only_beyond_the_spare_memory(monkeypatch
         return max(at + b.nbytes for b, at in addresses.items() if b.role == "temporary")
 
     assert peak(0) < peak(1) < peak(2) == peak(60)  # two are kept for long enough to count
+
+
+def test_more_cores_compile_the_same_launches_in_more_modules():
+    pytest.importorskip("cuda.bindings")
+    from nbflow.backends.cuda.codegen import nvrtc
+
+    grids = grids_of(*training_step("tiny"))
+    few, many = (nvrtc.build(grids, 90, cores=cores) for cores in (1, 16))
+    assert len(few) < len(many)
+    assert sorted(name for module in many for name in module.names) == sorted(
+        {grid.name for grid in grids}
+    )
