@@ -209,8 +209,8 @@ class _Padder:
         if not any(sizes_among(node.attrs.values())):
             for fill in 0, 1:
                 if np.all(op.reference(np.array(fill, x.dtype), **node.attrs)):
-                    masked = self.true.masked(x, fill)
-                    masked.label = x.label if masked is x else name_of(x)  # for the error
+                    if (masked := self.true.masked(x, fill)) is not x:
+                        masked.label = name_of(x)  # for the error
                     return rebuild(node, (masked,))
             return self.pin(node, inputs)
         if x.dtype.kind == "f":
