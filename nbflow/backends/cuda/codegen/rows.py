@@ -32,6 +32,9 @@ _SECTOR = 8
 _BUSY_THREADS = 512
 """How many threads a multiprocessor needs to hide the time that loads take."""
 
+_SHORT_LOOP = 8
+"""Iterations that take about as long as the further launch that a split reduction needs."""
+
 _MOST_ITERATIONS = 32
 _LONG = 1024
 
@@ -110,9 +113,9 @@ def reduction_parts(kernel: Kernel, multiprocessors: int) -> int:
     loops = _Loops.of(kernel)
     lanes = _choose_lanes(loops, multiprocessors)
     iterations, blocks = ceil_div(loops.width, lanes.threads), lanes.blocks(loops)
-    if iterations <= (8 if loops.vector else _MOST_ITERATIONS):
+    if iterations <= _SHORT_LOOP:
         return 1
-    filling = min(iterations // (4 if loops.vector else 8), 4 * multiprocessors // blocks)
+    filling = min(iterations // 4, 4 * multiprocessors // blocks)
     even = min(iterations // _MOST_ITERATIONS, ceil_div(16 * multiprocessors, blocks))
     exact = min(iterations // _LONGEST_SUM, _MOST_PARTS) if kernel.width > 1 << 20 else 1
     return max(filling, even if loops.vector else 1, exact)
