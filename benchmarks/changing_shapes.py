@@ -57,8 +57,8 @@ def _transformed(library, w, h, count, causal=False):
     return h
 
 
-def sentences(random, steps=600):
-    """A text classifier of two blocks, on batches of 32 that are 5 to 99 tokens long."""
+def sentences(random, least, most, steps=600):
+    """A text classifier of two blocks, on batches of 32 with a changing number of tokens."""
     weights = _blocks(random, 2, 128)
     weights["words"] = _normal(random, 1000, 128, scale=0.1)
     weights["head"] = _normal(random, 128, 4, scale=0.1)
@@ -67,13 +67,13 @@ def sentences(random, steps=600):
         features = _transformed(library, w, w["words"][tokens], 2).mean(1)
         return library.cross_entropy(features @ w["head"], labels)
 
-    lengths = random.integers(5, 100, steps)
+    lengths = random.integers(least, most + 1, steps)
     batches = [(random.integers(1000, size=(32, n)), random.integers(4, size=32)) for n in lengths]
     return Job(weights, [(32, "time"), (32,)], batches, loss)
 
 
-def episodes(random, steps=3000):
-    """A policy gradient for each episode of 10 to 499 moves."""
+def episodes(random, least, most, steps=3000):
+    """A policy gradient for each episode, with a changing number of moves."""
     sizes = {"first": (4, 64), "second": (64, 64), "policy": (64, 2)}
     weights = {name: _normal(random, *size, scale=size[0] ** -0.5) for name, size in sizes.items()}
 
@@ -86,12 +86,12 @@ def episodes(random, steps=3000):
         chosen = random.integers(2, size=(moves, 1)) == np.arange(2)
         return _normal(random, moves, 4), chosen.astype("float32"), _normal(random, moves)
 
-    batches = [episode(moves) for moves in random.integers(10, 500, steps)]
+    batches = [episode(moves) for moves in random.integers(least, most + 1, steps)]
     return Job(weights, [("moves", 4), ("moves", 2), ("moves",)], batches, loss)
 
 
-def molecules(random, steps=2000):
-    """Three rounds of message passing over 400 to 1,199 atoms, with two to three bonds each."""
+def molecules(random, least, most, steps=2000):
+    """Three rounds of message passing over a changing number of atoms, with 2 to 3 bonds each."""
     weights = {f"round{k}": _normal(random, 64, 64, scale=1 / 8) for k in range(3)}
     weights["readout"] = _normal(random, 64, 1, scale=1 / 8)
 
@@ -105,9 +105,16 @@ def molecules(random, steps=2000):
         bonds = random.integers(atoms, size=(random.integers(2 * atoms, 3 * atoms), 2))
         return _normal(random, atoms, 64), bonds, _normal(random, atoms)
 
-    batches = [graph(atoms) for atoms in random.integers(400, 1200, steps)]
+    batches = [graph(atoms) for atoms in random.integers(least, most + 1, steps)]
     return Job(weights, [("atoms", 64), ("bonds", 2), ("atoms",)], batches, loss)
 
+
+RANGES = {
+    sentences: [(5, 99), (2, 24), (100, 199)],
+    episodes: [(10, 499), (1, 39), (500, 4999)],
+    molecules: [(400, 1199), (5, 59), (1000, 5999)],
+}
+"""The least and the most tokens, moves or atoms in each run of a job."""
 
 OURS = SimpleNamespace(
     swapaxes=nf.swapaxes,
@@ -162,10 +169,10 @@ def _torch(device):
     return losses
 
 
-def _begin(cache, framework, make, device, *steps):
+def _begin(cache, framework, make, device, *sizes):
     """Make the job this process's. Nothing of it runs before the first turn."""
     os.environ["NBFLOW_CACHE"] = cache
-    job = make(np.random.default_rng(0), *steps)
+    job = make(np.random.default_rng(0), *sizes)
     _own.losses, _own.turn = framework(device)(job), -(-len(job.batches) // TURNS)
 
 
@@ -210,10 +217,11 @@ def _uncached(function, *args):
 
 
 def run(device, steps=None):
-    for job in sentences, episodes, molecules:
-        arguments = (job, device, steps) if steps else (job, device)
-        ours, theirs = _race(*arguments)
-        detail = f"nbflow {ours[0]:.2f} s, eager {theirs[0]:.2f} s"
-        check(f"{job.__name__}, time over PyTorch eager's", ours[0] / theirs[0], 1, detail)
-        check(f"{job.__name__}, error of the tenth loss", abs(ours[1] - theirs[1]), 1e-3)
+    for job, ranges in RANGES.items():
+        for least, most in ranges:
+            ours, theirs = _race(job, device, least, most, *[steps] * bool(steps))
+            name = f"{job.__name__} of {least} to {most}"
+            detail = f"nbflow {ours[0]:.2f} s, eager {theirs[0]:.2f} s"
+            check(f"{name}, time over PyTorch eager's", ours[0] / theirs[0], 1, detail)
+            check(f"{name}, error of the tenth loss", abs(ours[1] - theirs[1]), 1e-3)
     check("sampling 64 tokens, seconds", apart(_uncached, _sample, device), 2)

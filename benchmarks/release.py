@@ -1,4 +1,4 @@
-"""The small workloads' step and start, over those of the release. It needs the git history."""
+"""The small workloads' step, start and `evaluate`, over the release's. It needs git's history."""
 
 import json
 import os
@@ -14,12 +14,13 @@ from benchmarks.report import check
 
 RELEASE, ROUNDS = "426073a", 7
 ROOT = Path(__file__).parents[1]
+MEASURES = "step", "start", "evaluate"
 
 MEASURE = """
 import sys, time, timeit
 import nbflow as nf
 from benchmarks.problems import problem
-from benchmarks.workloads import Nbflow
+from benchmarks.workloads import Nbflow, graph
 
 name, device = sys.argv[1:]
 given = problem(name)
@@ -34,14 +35,22 @@ def steps(count):
 
 steps(1)
 start = time.perf_counter() - start
-count = max(1, int(1 / timeit.timeit(lambda: steps(10), number=1)))
-print([sorted(timeit.repeat(lambda: steps(count), number=1))[2] / count, start])
+
+def each(calls):
+    count = max(1, int(1 / timeit.timeit(lambda: calls(10), number=1)))
+    return sorted(timeit.repeat(lambda: calls(count), number=1))[2] / count
+
+step = each(steps)
+loss, arrays = graph(name, given)
+trainer = nf.Trainer(loss, nf.optim.Adam(1e-3), session=model.session)
+trainer.evaluate(arrays)
+print([step, start, each(lambda count: [trainer.evaluate(arrays) for _ in range(count)])])
 """
 """It runs in either tree, so it uses only what both have."""
 
 
 def _seconds(tree, name, device):
-    """Of a step, and to the first step with an empty cache."""
+    """Of a step, to the first step with an empty cache, and of `evaluate` on one batch."""
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-c", MEASURE, name, device]
         environment = os.environ | {"NBFLOW_CACHE": empty}
@@ -54,6 +63,7 @@ def run(device, names=MAIN):
         subprocess.run(["tar", "x"], input=archive, cwd=old, check=True)
         for name in names:
             rounds = [[_seconds(tree, name, device) for tree in (ROOT, old)] for _ in range(ROUNDS)]
-            for what, now, then in zip(("step", "start"), *np.median(rounds, 0), strict=True):
-                detail = f"{now:.3g} s against {then:.3g} s"
-                check(f"{name}, {what} over the release's", now / then, 1, detail)
+            for what, (now, then) in zip(MEASURES, np.transpose(rounds), strict=True):
+                detail = f"{np.median(now):.3g} s against {np.median(then):.3g} s"
+                # A shared host changes its speed, so each turn is compared with the one beside it.
+                check(f"{name}, {what} over the release's", np.median(now / then), 1, detail)
