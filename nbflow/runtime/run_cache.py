@@ -78,24 +78,23 @@ class RunCache(Generic[_T]):
         self, form: Hashable, values: Sequence[Value], feeds: Feeds | None, new: Callable[[], _T]
     ) -> _T:
         """The step for `values`, or else `new()`. `form` is all else that has to be the same."""
-        fed = tuple(feeds) if type(feeds) is dict else None
-
-        def found() -> _T:
-            frame = origin.user_frame()
-            line = recall(
-                self._lines, (frame.f_code.co_filename, frame.f_lineno), _Line, _MOST_KEPT
-            )
-            line.misses += 1
-            if line.misses == 1 or (fed is None and feeds is not None):
-                return new()
-            nodes = ordered(values, cut := set(fed or ()))
-            key = form, (description := _described(values, nodes, cut))
-            if key not in self._equal:
-                line.compiles(description, nodes)
-            return recall(self._equal, key, new, _MOST_KEPT)
-
         # An equal graph's step cannot be fed this one's nodes, so the feeds are a part of the key.
-        return recall(self._same, (form, tuple(values), fed), found, _MOST_KEPT)
+        key = form, tuple(values), tuple(feeds) if type(feeds) is dict else None
+        return recall(self._same, key, self._equal_or_new, _MOST_KEPT, form, values, feeds, new)
+
+    def _equal_or_new(
+        self, form: Hashable, values: Sequence[Value], feeds: Feeds | None, new: Callable[[], _T]
+    ) -> _T:
+        frame = origin.user_frame()
+        line = recall(self._lines, (frame.f_code.co_filename, frame.f_lineno), _Line, _MOST_KEPT)
+        line.misses += 1
+        if line.misses == 1 or (type(feeds) is not dict and feeds is not None):
+            return new()
+        nodes = ordered(values, cut := set(feeds or ()))
+        key = form, (description := _described(values, nodes, cut))
+        if key not in self._equal:
+            line.compiles(description, nodes)
+        return recall(self._equal, key, new, _MOST_KEPT)
 
     def forget(self, unwanted: Callable[[_T], bool] = lambda step: True) -> None:
         """Drop some steps, or all."""

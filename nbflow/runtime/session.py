@@ -112,7 +112,8 @@ class Session:
 
         leaves, structure = trees.flatten(fetches)
         if updates is not None:
-            leaves += [*updates, *updates.values()] if isinstance(updates, Mapping) else [updates]
+            is_mapping = isinstance(updates, (dict, Mapping))  # the first test is quicker
+            leaves += [*updates, *updates.values()] if is_mapping else [updates]
         for leaf in leaves:
             if not isinstance(leaf, Value):  # an array may have changed by the next call
                 return compiled()(feeds)

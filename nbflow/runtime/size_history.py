@@ -40,6 +40,8 @@ class SizeHistory:
         self.calls = 0
         self.version = object()
         """Replaced whenever an earlier answer of `padding` may no longer hold."""
+        self.batch: list[str] | None = None
+        """The symbols that count rows, if they are known."""
         self._usual: dict[str, int] = {}
         self._short: dict[str, int] = {}
         self._varied: set[str] = set()
@@ -48,14 +50,14 @@ class SizeHistory:
         """The sizes of the latest padded runs in a row, and the numbers of the first and last."""
         self._exact: list[Sizes] = []
 
-    def padding(self, sizes: Sizes, batch: Sequence[str]) -> dict[str, int | None]:
+    def padding(self, sizes: Sizes, guessed: Sequence[str] = ()) -> dict[str, int | None]:
         """Take note of `sizes`. The symbols to pad, each with its bound if that is settled.
 
-        `batch` are the symbols that seem to count rows.
+        `guessed` stands in for `batch`, where that is not known.
         """
         unusual = {name for name, n in sizes.items() if self._usual.setdefault(name, n) != n}
         full: dict[str, int | None] = {}
-        for name in set(batch).intersection(sizes):
+        for name in set(guessed if self.batch is None else self.batch).intersection(sizes):
             size, rows = sizes[name], self._usual[name]
             if rows < 2 or (unusual and name in self._varied):
                 continue
@@ -89,8 +91,9 @@ class SizeHistory:
 class FitHistory(SizeHistory):
     """The size history of a fit, whose batches are of the tensors `fed`.
 
-    With `short`, one batch of a pass may have fewer rows than the others, which have `rows` if that
-    is known. `saved` is what `saved()` gave for the same fit, perhaps in another process.
+    With `short`, one batch of a pass may have fewer rows than the others. If they are known, it has
+    `last` and they have `rows`. `saved` is what `saved()` gave for the same fit, perhaps in another
+    process.
     """
 
     def __init__(
@@ -98,15 +101,17 @@ class FitHistory(SizeHistory):
         fed: Sequence[Value],
         *,
         short: bool,
-        rows: int | None = None,
+        rows: int = 0,
+        last: int = 0,
         saved: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._fed = fed
-        self._batch = _leading(fed) if short else []
-        self._usual = dict.fromkeys(self._batch, rows) if rows else {}
-        self._rows, self._follows = _leading(fed) if rows else [], False
-        for name, (usual, fewer, varied) in zip(self._names(), (saved or {}).get("dims", ())):  # noqa: B905
+        self._fed, self._follows = fed, False
+        self.batch, self._rows = (_leading(fed) if needed else [] for needed in (short, rows))
+        self._usual = dict.fromkeys(self._rows, rows)
+        self._short = dict.fromkeys(self.batch, last) if last else {}
+        kept = zip(self._names(), saved.get("dims", ()), strict=False) if saved else ()
+        for name, (usual, fewer, varied) in kept:
             self._usual |= {} if usual is None else {name: usual}
             self._short |= {} if fewer is None else {name: fewer}
             self._varied |= {name} if varied else set()
@@ -127,13 +132,15 @@ class FitHistory(SizeHistory):
         self._varied = earlier._varied.difference(self._rows)
         self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
         self._exact, self._follows = earlier._exact, True
+        if self._state() == earlier._state():
+            self.version = earlier.version
 
     def counts(self, sizes: Sizes) -> bool:
         # In a fit, a step that is taken again after an interrupt would count twice.
         return self._follows and super().counts(sizes)
 
-    def padding(self, sizes: Sizes, batch: Sequence[str] = ()) -> dict[str, int | None]:
-        return super().padding(sizes, self._batch)  # a fit knows, and need not guess
+    def _state(self) -> object:
+        return self.batch, self._usual, self._short, self._varied
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)

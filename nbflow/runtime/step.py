@@ -161,7 +161,7 @@ class Step:
         history.calls += 1
         if route.padding:
             staged = route.padding.padded(staged)
-            if history.counts(route.sizes):
+            if route.counted:
                 history.count(route.sizes)
         return program, staged, route.padding
 
@@ -195,8 +195,11 @@ class Step:
                     f"The keys of feeds are tensors, but one is {tensor!r}. Write {{x: array}}, "
                     "with the placeholder itself as the key."
                 )
+            if type(given) is np.ndarray:
+                data.append(given if given.dtype is tensor.dtype else as_feed(tensor, given))
+                continue
             if type(given) is not Resident:
-                if type(given) is not np.ndarray and hasattr(given, "iloc"):
+                if hasattr(given, "iloc"):
                     named = True
                     warn_if_reordered(tensor, given)
                 data.append(as_feed(tensor, given))

@@ -43,6 +43,8 @@ class Route(NamedTuple):
     padding: Padding | None = None
     obstacle: tuple[str, Node] | None = None
     """A symbol that should have been padded, and the node that does not allow it."""
+    counted: bool = False
+    """Whether the history has to be told of each padded run."""
 
 
 class Subgraph:
@@ -81,9 +83,9 @@ class Subgraph:
     def route(self, shapes: Shapes, history: SizeHistory, setup: Setup) -> Route:
         """Decide how to run `shapes`, and remember it. No cache has a say in that."""
         sizes = bind_sizes(self.fed, shapes)
-        if self._batch is None:
+        if history.batch is None and self._batch is None:
             self._batch = batch_symbols(self.fed, sizes, self.graph.results)
-        symbols = history.padding(sizes, self._batch)
+        symbols = history.padding(sizes, self._batch or ())
         route = Route(history.version, sizes, shapes)
         varying = {name: size for name, size in sizes.items() if name in symbols and size}
         if varying and setup.backend != "reference":
@@ -97,7 +99,8 @@ class Subgraph:
                 route = route._replace(obstacle=obstacle)
                 if not obstacle or bounds != varying:
                     key = tuple(fixed.items()), frozenset(bounds.items())
-                    route = route._replace(key=key, padding=Padding(step, sizes, bounds))
+                    padding, counted = Padding(step, sizes, bounds), history.counts(sizes)
+                    route = route._replace(key=key, padding=padding, counted=counted)
         if len(self.routes) >= _MOST_ROUTES:
             self.routes.clear()
         self.routes[shapes] = route

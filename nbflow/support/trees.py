@@ -18,7 +18,7 @@ def unflatten(structure: Hashable, leaves: Iterable[Any]) -> Any:
 
 
 def _take_apart(tree: Any, leaves: list[Any]) -> Hashable:
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return type(tree), None, tuple([_take_apart(child, leaves) for child in tree])
     if isinstance(tree, Mapping):
         return dict, tuple(tree), tuple([_take_apart(child, leaves) for child in tree.values()])

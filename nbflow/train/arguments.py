@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from functools import partial
 from typing import Any
 
 from nbflow.ir.errors import FeedError, GraphError
@@ -27,7 +28,7 @@ def checked_inputs(
 ) -> FitInputs:
     """The data, feeds and callbacks of a call, checked for batches of `size`."""
     whole = as_columns({} if given.feeds is None else given.feeds)
-    needed = objective.inputs(whole)
+    needed = partial(objective.inputs, whole)
     data, validation = (
         part if isinstance(part, Table | Batches | None) else as_data(part, needed, size, names)
         for part in (given.data, given.validation)

@@ -106,3 +106,25 @@ def test_a_shape_that_predict_keeps_getting_has_an_exact_plan(session, compiled)
     for n in [10] + [130] * 12:
         assert trainer.predict(y, {x: np.ones((4, n))}).tolist() == [2 * n] * 4
     assert len(compiled) == 3 and compiled[-1] == (4, 130)
+
+
+@on_cpu_and_gpu
+def test_predict_on_one_large_batch_compiles_once(session, compiled, monkeypatch):
+    monkeypatch.setattr("nbflow.runtime.step.IN_PLACE_BYTES", 100)
+    x = nf.placeholder(("batch", 50))
+    y = nf.sum(x * nf.variable(2.0), 1)
+    trainer = nf.Trainer(nf.mean(y), nf.optim.SGD(), session=session, quiet=True)
+    for n in range(3):
+        assert trainer.predict(y, {x: np.full((4, 50), n)}).tolist() == [100 * n] * 4
+    assert len(compiled) == 1
+
+
+@on_cpu_and_gpu
+def test_predict_takes_turns_between_data_sets_with_other_last_batches(session, compiled):
+    x = nf.placeholder(("batch", 2))
+    y = nf.sum(x * nf.variable(2.0), 1)
+    trainer = nf.Trainer(nf.mean(y), nf.optim.SGD(), session=session, quiet=True)
+    for rows in 21, 21, 19, 21, 19, 19:
+        data = np.arange(2.0 * rows).reshape(rows, 2)
+        assert trainer.predict(y, {x: data}, batch_size=8).tolist() == (2 * data.sum(1)).tolist()
+    assert compiled == [(8, 2)]

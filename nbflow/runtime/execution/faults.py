@@ -42,7 +42,7 @@ class Faults:
         """Wait for the pending checks, let commits resume, and raise the first that failed."""
         for device, watched in self.pending.items():
             status = device.backend.download(device.status)
-            if token := int(status[0]):
+            if token := status.item(0):
                 node = next(checks[token] for checks in watched.values() if token in checks)
                 element = status.view(FLOAT64)[1].item()
                 whole = node.inputs[0].dtype.kind != "f"

@@ -82,6 +82,8 @@ def bind_sizes(tensors: Sequence[Value], shapes: Sequence[tuple[int, ...]]) -> d
                 )
     for tensor, shape in zip(tensors, shapes, strict=True):
         for dim, size in zip(tensor.shape, shape, strict=True):
+            if dim == size if isinstance(dim, int) else dim.symbol:
+                continue
             _solve(dim, size, sizes)
             if dims.substitute(dim, sizes) != size:
                 raise _misfit(tensor, shape)

@@ -72,11 +72,11 @@ class Workspace:
                 continue
             device, target = self._inputs[number]
             self._copied[number] = None
-            if isinstance(data, VariableBuffer):
+            if type(data) is np.ndarray:
+                device.backend.upload(target, data)
+            elif isinstance(data, VariableBuffer):
                 send(device, target, data.device, data.array)
                 self._copied[number] = data
-            elif type(data) is np.ndarray:
-                device.backend.upload(target, data)
             else:
                 deliver(device.backend, target, data)
                 self._copied[number] = data if type(data) is Unchanging else None

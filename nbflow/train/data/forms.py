@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -47,7 +47,8 @@ class Table:
 
     def check(self, batch_size: int) -> None:
         """Refuse now what would fail at the first batch or at the last."""
-        for size in (min(batch_size, self.rows), self.rows % batch_size or batch_size):
+        first, last = min(batch_size, self.rows), self.rows % batch_size or batch_size
+        for size in dict.fromkeys((first, last)):
             for x, column in self.columns.items():
                 if x.ndim != len(column.shape):
                     bind_sizes([x], [column.shape])
@@ -153,15 +154,15 @@ def exhausted() -> FeedError:
 
 
 def as_data(
-    data: Any, inputs: Sequence[Tensor], size: int | None, names: ColumnNames
+    data: Any, needed: Callable[[], Sequence[Tensor]], size: int | None, names: ColumnNames
 ) -> Table | Batches:
-    """What a user gave as data, for a model with these placeholders and batches of `size`."""
+    """A user's data, for a model with the placeholders `needed()` and batches of `size`."""
     if isinstance(data, Mapping):
         if splits := [key for key, part in data.items() if hasattr(part, "column_names")]:
             raise FeedError(f"This data has several splits. Pass one, such as data[{splits[0]!r}].")
         warn_if_misaligned(data)
         return Table(data, names)
-    listed, fields = isinstance(data, tuple | list), Fields(inputs)
+    listed, fields = isinstance(data, tuple | list), Fields(inputs := needed())
     first = data[0] if listed and data else data
     is_array = hasattr(first, "shape") and not hasattr(first, "column_names")
     indexed = hasattr(data, "__getitem__")

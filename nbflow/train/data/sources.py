@@ -46,7 +46,10 @@ class Batch(NamedTuple):
 
 
 class Source:
-    """Gives the feeds of each step of a pass. This base class gives all its data in one batch."""
+    """Gives the feeds of each step of a pass. This base class gives all its data in one batch.
+
+    With `copy`, that batch is put on the device for the passes to come.
+    """
 
     length: int | None = 1
     """How many batches a pass has."""
@@ -59,8 +62,10 @@ class Source:
     block = 1
     """How many steps the loop has found that it may queue. A source that is kept remembers it."""
 
-    def __init__(self, session: Session, table: Table | None, whole: Columns) -> None:
-        self.session, self.table, self.whole = session, table, whole
+    def __init__(
+        self, session: Session, table: Table | None, whole: Columns, copy: bool = False
+    ) -> None:
+        self.session, self.table, self.whole, self._copy = session, table, whole, copy
         self.replacements: dict[Value, Value] = {}
         """What a step's graph reads in the place of each fed tensor."""
         self.updates: dict[Variable, Tensor] = {}
@@ -74,7 +79,8 @@ class Source:
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
         """A pass through the rows in `order`, or as they are, from the batch numbered `first`."""
         if self._batch is None:
-            columns = put_all(self.session, self.table.columns) if self.table else {}
+            columns = self.table.columns if self.table else {}
+            columns = {**put_all(self.session, columns)} if self._copy else columns
             self._batch = Batch(self.table.rows if self.table else 1, self.whole | columns)
         yield from [self._batch][first:]
 
@@ -102,8 +108,8 @@ class Source:
         """A record of the sizes of `fed`. With `mask`, a short batch needs no plan of its own."""
         if self.iterated:
             return FitHistory(fed, short=mask, saved=saved)
-        short = bool(self.table and self.usual_size and self.table.rows % self.usual_size)
-        return FitHistory(fed, short=mask and short, rows=self.usual_size)
+        last = self.table.rows % self.usual_size if self.table and self.usual_size else 0
+        return FitHistory(fed, short=mask and last > 0, rows=self.usual_size, last=last)
 
     def replay(self, rows: Array | slice, feeds: Columns) -> dict[Tensor, Array]:
         """On the host, the data of a step that took these `rows` and had these `feeds`."""
@@ -312,7 +318,8 @@ def open_source(
     if isinstance(data, Batches):
         return Iterated(session, data, whole)
     if data is None or size is None or size >= data.rows:
-        return Source(session, Table(data.take(slice(None))) if data and data.lazy else data, whole)
+        table = Table(data.take(slice(None))) if data and data.lazy else data
+        return Source(session, table, whole, copy)
     there = any(isinstance(column, Resident) for column in data.columns.values())
     if there or (
         copy and not data.lazy and data.nbytes <= min(session.devices[0].room // 3, _MOST_TO_COPY)

@@ -62,9 +62,9 @@ class Inference:
         session = source.session
         with self._lock:
             start: dict[Any, Any] = {self._clock: tick} if self._clock is not None else {}
-            session.write(
-                start | {v: a for t in self._totals.values() for v, a in t.empty().items()}
-            )
+            start |= {v: a for t in self._totals.values() for v, a in t.empty().items()}
+            if start:
+                session.write(start)
             self._step.sizes = sizes_seen = source.sizes(self._batched)
             if remember:
                 sizes_seen.follow(self._remembered)
