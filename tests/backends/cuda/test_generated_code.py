@@ -5,6 +5,7 @@ import pytest
 
 import nbflow as nf
 from benchmarks import workloads
+from nbflow.backends.cuda.codegen.tiling import as_matrices, choose_tile
 from nbflow.backends.cuda.hazards import direct
 from nbflow.backends.cuda.schedule import all_grids, schedule
 from nbflow.backends.cuda.target import CudaTarget, Loop
@@ -164,3 +165,15 @@ def test_more_cores_compile_the_same_launches_in_more_modules():
     assert sorted(name for module in many for name in module.names) == sorted(
         {grid.name for grid in grids}
     )
+
+
+def test_a_long_sum_down_a_few_columns_is_spread_over_the_card():
+    x = nf.placeholder((1024, 128))
+    parts, total = grids_of(*planned([x], [nf.sum(x, 0)]))
+    assert parts.blocks >= MULTIPROCESSORS // 2 > total.blocks
+
+
+def test_a_tile_is_no_deeper_than_a_product_of_32():
+    a, b = nf.placeholder((1024, 32)), nf.placeholder((32, 32))
+    (product,) = plan_of([a, b], [a @ b]).tasks
+    assert choose_tile(as_matrices(product.kernel), MULTIPROCESSORS).depth <= 32

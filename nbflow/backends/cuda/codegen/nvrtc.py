@@ -19,8 +19,8 @@ _TURN_CHARACTERS = 1_500
 
 _MOST_MODULES = 16
 
-_PRODUCT_CHARACTERS = 4_000
-"""A product's templates take as long to compile as so much generated source."""
+_TEMPLATE_CHARACTERS = {"product": 4_000, "attend": 16_000}
+"""The templates of these routines take as long to compile as so much generated source."""
 
 
 class Module(NamedTuple):
@@ -50,8 +50,8 @@ def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
     """At most so many modules, which are ready at about the same time."""
 
     def effort(grid: Grid) -> int:
-        products = sum(routine.name.startswith("product") for routine in grid.routines)
-        return len(_generated([grid])) + products * _PRODUCT_CHARACTERS
+        kinds = (routine.name.partition("_")[0] for routine in grid.routines)
+        return len(_generated([grid])) + sum(_TEMPLATE_CHARACTERS.get(kind, 0) for kind in kinds)
 
     shares: list[list[Grid]] = [[] for _ in range(most)]
     totals = [turn * _TURN_CHARACTERS for turn in range(most)]

@@ -21,6 +21,9 @@ _SIZES = (16, 32, 64, 128)
 _STAGE_BYTES = 16 * 1024
 _PACK = 4
 
+_SHALLOW = 32
+"""The smallest tile is twice as deep, so at such a k half of its threads would multiply zeros."""
+
 # In cycles.
 _LOAD_LATENCY = 700
 _EXTRA_LAUNCH = 4000
@@ -96,8 +99,12 @@ def as_matrices(kernel: Kernel) -> Matrices | None:
 
 
 def choose_tile(matrices: Matrices, multiprocessors: int) -> Tile:
-    """The candidate with the lowest estimated cost."""
-    return min(_candidates(matrices), key=lambda tile: _cycles(matrices, tile, multiprocessors))
+    """The candidate with the lowest estimated cost, but for those that are far deeper than k."""
+    needed = max(_SHALLOW, power_of_two(matrices.k))
+    return min(
+        _candidates(matrices),
+        key=lambda tile: (tile.depth > needed, _cycles(matrices, tile, multiprocessors)),
+    )
 
 
 def product_parts(matrices: Matrices, multiprocessors: int) -> int:
