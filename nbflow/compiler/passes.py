@@ -55,7 +55,8 @@ def specialise(values: Sequence[Value], sizes: Mapping[str, int]) -> list[Value]
         except FedShapeError:
             raise
         except ShapeError as error:
-            raise FedShapeError(f"{error}\nFound at the fed sizes, in {node.origin}") from None
+            where = f"by {node.origin.call or node.op.name} in {node.origin}"
+            raise FedShapeError(f"{error}\nFound at the fed sizes, {where}") from None
 
     return rewrite(values, rule) if sizes else list(values)
 

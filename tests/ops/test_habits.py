@@ -129,3 +129,9 @@ def test_kerass_embedding_and_pytorchs_conversion():
     assert nn.Embedding(input_dim=100, output_dim=8).weight.shape == (100, 8)
     with pytest.raises(nf.DTypeError, match="astype"):
         p().type(float)
+
+
+def test_an_error_at_the_fed_sizes_names_the_function_that_was_called():
+    x = nf.placeholder(("n", 3))
+    with pytest.raises(nf.ShapeError, match="at the fed sizes, by top_k in"):
+        nf.run(nf.top_k(x, 4, 0), {x: np.ones((2, 3))})
