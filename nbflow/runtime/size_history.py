@@ -6,7 +6,8 @@ therefore depends only on the sizes that a step has been fed, never on time or o
 - The first sizes are the usual ones, and get a plan of their own.
 - That plan masks the batch dim, so that it also serves one smaller size: the short last batch.
 - A dim that has had any other size varies from then on, and is padded up to a bound.
-- Sizes that go on repeating get an exact plan. Each such plan takes twice as many repeats.
+- Sizes that go on repeating get an exact plan: soon if no other padded sizes come between them, and
+  otherwise once it pays. Each such plan takes twice as many repeats.
 
 A fit has to resume bit for bit. So it does without the last rule, which counts calls, and saves
 what the others remember.
@@ -15,7 +16,7 @@ what the others remember.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbflow.compiler.sizes import Sizes, all_nodes, sizes_among
@@ -24,11 +25,11 @@ from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.traversal import ordered
 
 _REPEATS = 8
-_SHARE = 8
-"""Sizes repeat if they have come `_REPEATS` times: in a row, or in one of every so many calls."""
+"""Padded runs in a row."""
 
-_SHORT_REPEATS = 256
-"""The same for a short batch between full ones, which comes in every pass over a small data set."""
+_SCATTERED_REPEATS, _SHARE = 256, 8
+"""Runs among others, of which they have to be one in so many. A narrow range of lengths gives such
+runs for each length, and so does a short batch in every pass over a small data set."""
 
 _MOST_COUNTED = 1024
 
@@ -42,12 +43,13 @@ class SizeHistory:
         """Replaced whenever an earlier answer of `padding` may no longer hold."""
         self.batch: list[str] | None = None
         """The symbols that count rows, if they are known."""
-        self._usual: dict[str, int] = {}
+        self.usual: dict[str, int] = {}
+        """The first size of each symbol."""
         self._short: dict[str, int] = {}
         self._varied: set[str] = set()
         self._repeats = Counter[tuple[tuple[str, int], ...]]()
         self._streak: tuple[Sizes, int, int] = {}, 0, 0
-        """The sizes of the latest padded runs in a row, and the numbers of the first and last."""
+        """The sizes of the latest padded runs in a row, how many, and the number of the last."""
         self._exact: list[Sizes] = []
 
     def padding(self, sizes: Sizes, guessed: Sequence[str] = ()) -> dict[str, int | None]:
@@ -55,10 +57,10 @@ class SizeHistory:
 
         `guessed` stands in for `batch`, where that is not known.
         """
-        unusual = {name for name, n in sizes.items() if self._usual.setdefault(name, n) != n}
+        unusual = {name for name, n in sizes.items() if self.usual.setdefault(name, n) != n}
         full: dict[str, int | None] = {}
         for name in set(guessed if self.batch is None else self.batch).intersection(sizes):
-            size, rows = sizes[name], self._usual[name]
+            size, rows = sizes[name], self.usual[name]
             if rows < 2 or (unusual and name in self._varied):
                 continue
             if size == rows or (size < rows and self._short.setdefault(name, size) == size):
@@ -71,19 +73,21 @@ class SizeHistory:
 
     def counts(self, sizes: Sizes) -> bool:
         """Whether padded runs at `sizes` have to be told to `count`."""
-        return sizes != self._usual
+        return sizes != self.usual
 
-    def count(self, sizes: Sizes) -> None:
-        """Take note of a padded run."""
+    def count(self, sizes: Sizes, waste: Callable[[], float]) -> None:
+        """Take note of a padded run, whose padding takes `waste()` of a compilation's time."""
         if len(self._repeats) >= _MOST_COUNTED:
             self._repeats, self.calls = Counter(), 0
         self._repeats[key := tuple(sizes.items())] += 1
-        before, first, last = self._streak
-        first = first if (before, last) == (sizes, self.calls - 1) else self.calls
-        self._streak, enough = (sizes, first, self.calls), _REPEATS << len(self._exact)
-        short = _SHORT_REPEATS if sizes == self._usual | self._short else 0
-        often = self._repeats[key] >= max(enough, short, self.calls // _SHARE)
-        if often or self.calls - first + 1 >= enough:
+        repeats, short = self._repeats[key], sizes == self.usual | self._short
+        before, streak, last = self._streak
+        streak = streak + 1 if before == sizes and (last == self.calls - 1 or not short) else 1
+        self._streak, scale = (sizes, streak, self.calls), 1 << len(self._exact)
+        often = repeats >= max(_REPEATS * scale, self.calls // _SHARE) and (
+            repeats >= _SCATTERED_REPEATS * scale or (not short and repeats * waste() >= 1)
+        )
+        if often or streak >= _REPEATS * scale:
             self._exact.append(sizes)
             self.version = object()
 
@@ -108,27 +112,25 @@ class FitHistory(SizeHistory):
         super().__init__()
         self._fed, self._follows = fed, False
         self.batch, self._rows = (_leading(fed) if needed else [] for needed in (short, rows))
-        self._usual = dict.fromkeys(self._rows, rows)
+        self.usual = dict.fromkeys(self._rows, rows)
         self._short = dict.fromkeys(self.batch, last) if last else {}
         kept = zip(self._names(), saved.get("dims", ()), strict=False) if saved else ()
         for name, (usual, fewer, varied) in kept:
-            self._usual |= {} if usual is None else {name: usual}
+            self.usual |= {} if usual is None else {name: usual}
             self._short |= {} if fewer is None else {name: fewer}
             self._varied |= {name} if varied else set()
 
     def saved(self) -> dict[str, Any]:
         """What has to be kept to resume, as JSON. Dims go by position, since some have no name."""
         names = self._names()
-        return {
-            "dims": [[self._usual.get(k), self._short.get(k), k in self._varied] for k in names]
-        }
+        return {"dims": [[self.usual.get(k), self._short.get(k), k in self._varied] for k in names]}
 
     def follow(self, earlier: FitHistory) -> None:
         """Go on from a pass over other data. Only a known batch size starts afresh.
 
         Such passes are never resumed, so sizes that repeat get their exact plan.
         """
-        self._usual |= {name: n for name, n in earlier._usual.items() if name not in self._rows}
+        self.usual |= {name: n for name, n in earlier.usual.items() if name not in self._rows}
         self._varied = earlier._varied.difference(self._rows)
         self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
         self._exact, self._follows = earlier._exact, True
@@ -140,7 +142,7 @@ class FitHistory(SizeHistory):
         return self._follows and super().counts(sizes)
 
     def _state(self) -> object:
-        return self.batch, self._usual, self._short, self._varied
+        return self.batch, self.usual, self._short, self._varied
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)

@@ -162,7 +162,7 @@ class Step:
         if route.padding:
             staged = route.padding.padded(staged)
             if route.counted:
-                history.count(route.sizes)
+                history.count(route.sizes, route.padding.waste)
         return program, staged, route.padding
 
     def job(

@@ -95,7 +95,7 @@ class Subgraph:
                 step = recall(self._padded, tuple(fixed.items()), build, _MOST_PADDED)
             if step.allows(varying):  # if not, the exact plan has the error
                 settled = {name: bound for name, bound in symbols.items() if bound and sizes[name]}
-                bounds, obstacle = step.bounds(varying, settled)
+                bounds, obstacle = step.bounds(varying, settled, history.usual)
                 route = route._replace(obstacle=obstacle)
                 if not obstacle or bounds != varying:
                     key = tuple(fixed.items()), frozenset(bounds.items())

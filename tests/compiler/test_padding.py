@@ -50,7 +50,7 @@ def compare(xs, results, arrays):
     sizes = bind_sizes(graph.feeds, [array.shape for array in arrays])
     padded = PaddedStep(graph, (), {}, "cpu")
     assert padded.allows(sizes)
-    bounds = padded.bounds(sizes, {name: size + 3 for name, size in sizes.items()})
+    bounds = padded.bounds(sizes, {name: size + 3 for name, size in sizes.items()}, sizes)
     padding = Padding(padded, sizes, bounds.sizes)
     got = interpreted(padded.graph, padded.compiled_at(bounds.sizes), padding.padded(arrays))
     for mine, wanted in zip(padding.trimmed(got), interpreted(graph, sizes, arrays), strict=True):

@@ -137,6 +137,26 @@ def test_sizes_that_repeat_get_an_exact_plan_but_a_rare_short_batch_does_not(ses
     assert compiled[2:] == [(7,), (11,)]
 
 
+def test_a_narrow_range_of_cheap_sizes_stays_padded_for_long(session, compiled):
+    x = nf.placeholder((2, "n"))
+    step = session.compile(nf.mean(x))
+    for laps, plans in (250, 2), (10, 3):
+        for n in [20, 21, 22, 23] * laps:
+            step({x: rows(2, n)})
+        assert len(compiled) == plans
+    assert compiled[2] == (2, 21)
+
+
+def test_the_shared_bound_is_larger_if_the_first_size_came_near_it(session):
+    def bound(first):
+        x = nf.placeholder((8, "time", 64))
+        step = session.compile(nf.attention(x, x, x))
+        *_, padding = [step.prepare({x: np.ones((8, n, 64))})[2] for n in (first, 1)]
+        return padding.bounds["time"]
+
+    assert bound(bound(2)) == 2 * bound(2)
+
+
 @pytest.mark.parametrize("dim", ["batch", None])
 @pytest.mark.parametrize("way", ["compile", "run"])
 @pytest.mark.parametrize("trains", [True, False])

@@ -3,7 +3,8 @@
 Every bound costs a compilation, and every size below its bound wastes work. So the steps between
 bounds are measured against the time that compiling takes, spread over a thousand runs:
 
-- All sizes that run in less than that share one bound.
+- All sizes that run in less than that share one bound. If the first sizes came near it, larger
+  ones are likely, and it may take twice as long.
 - Above it, bounds are powers of two. So is that of a small dim in a step that others make heavy.
 - Far above it, each doubling is cut in two, and then in four.
 
@@ -41,21 +42,25 @@ COSTS = {"cpu": Costs(30_000, 150_000, 20 * 10**6), "gpu": Costs(80, 2_000, 10**
 _COPY = 10**6
 """Of one element of a feed or a fetch."""
 
-_COMPILE = 2 * 10**9
-"""Of one node, in each of a thousand runs."""
+_RUNS = 1000
+_COMPILE = 2 * 10**12 // _RUNS
+"""Of one node, in each of `_RUNS` runs."""
 
 _PARTS = 8
 """About how many nodes a composite expands to."""
 
 _LARGEST_SHARED = 4096
+_REACH = 3
+"""Sizes are expected up to so many times the first."""
+
 _FINER = 48, 128
 """Steps that take so many times the share of compiling get twice, and four times, the bounds."""
 
 _APART = 24
 """A small dim leaves the shared bound if, beside large ones, that saves so many shares."""
 
-_WASTEFUL = 10_000
-"""A short batch does without the full one's plan if that wastes the time of ten compilations."""
+_WASTEFUL = 10
+"""A short batch does without the full one's plan if a run would waste so many compilations."""
 
 _NEARBY = 32
 """How far below a refused bound others are tried one by one, as for a stride or a split."""
@@ -96,12 +101,15 @@ class PaddedStep:
         """The sizes with which `graph` is compiled."""
         return {**bounds, COUNT: len(self._true_dims)}
 
-    def bounds(self, sizes: Sizes, settled: Sizes) -> Bounds:
-        """Bounds for `sizes`, which the graph allows. Those in `settled` are taken if they fit."""
-        if self._wastes(sizes, settled):
-            settled = {}
+    def bounds(self, sizes: Sizes, settled: Sizes, first: Sizes) -> Bounds:
+        """Bounds for `sizes`, which the graph allows. Those in `settled` are taken if they fit.
+
+        `first` are the sizes of the step's first run.
+        """
+        if settled and self.waste(sizes, {**sizes, **settled}) > _WASTEFUL:
+            settled = {}  # as when a step that took too long is tried again on a few rows
         pins = {k: node for k in sizes if (node := self._pinned.get(cast(Size, dims.as_dim(k))))}
-        wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}})
+        wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}}, first)
         found, obstacle = dict(sizes), next(iter(pins.items()), None)
         for bounds in wanted, *_in_step(sizes, wanted):
             if not self._refuser(sizes, bounds):
@@ -117,15 +125,21 @@ class PaddedStep:
                 obstacle = names[0], refuser
         return Bounds(found, obstacle)
 
-    def _ladder(self, sizes: Sizes, settled: Sizes) -> dict[str, int]:
+    def waste(self, sizes: Sizes, bounds: Sizes) -> float:
+        """The time that a run of `sizes` at `bounds` spends on padding, over a compilation's."""
+        if bounds == sizes:
+            return 0
+        return (self._excess(*bounds.items()) - self._excess(*sizes.items())) / _RUNS
+
+    def _ladder(self, sizes: Sizes, settled: Sizes, first: Sizes) -> dict[str, int]:
         if not (names := [name for name in sizes if name not in settled]):
             return dict(settled)
 
         def excess(bounds: Iterable[int]) -> float:
             return self._excess(*settled.items(), *zip(names, bounds, strict=True))
 
-        shared = _LARGEST_SHARED
-        while shared > 1 and excess([shared] * len(names)) > 1:
+        shared, reach = _LARGEST_SHARED, _REACH * max(first[name] for name in names)
+        while shared > 1 and excess([shared] * len(names)) > (2 if shared // 2 < reach else 1):
             shared //= 2
         powers = [1 << (sizes[name] - 1).bit_length() for name in names]
         tops = [max(shared, power) for power in powers]
@@ -136,12 +150,6 @@ class PaddedStep:
         steps = [max(top // cuts, min(shared, top)) for top in tops]
         rounded = (-(-sizes[name] // step) * step for name, step in zip(names, steps, strict=True))
         return {**settled, **dict(zip(names, rounded, strict=True))}
-
-    def _wastes(self, sizes: Sizes, settled: Sizes) -> bool:
-        """As when a step that took too long is tried again on a few rows."""
-        if (bounds := {**sizes, **settled}) == sizes:
-            return False
-        return self._excess(*bounds.items()) - self._excess(*sizes.items()) > _WASTEFUL
 
     def _excess_at(self, *bounds: tuple[str, int]) -> float:
         """The time of a run, over its share of the time of compiling."""

@@ -33,6 +33,10 @@ class Padding:
         """The feeds, with zeros up to the bounds, and then the true sizes."""
         return [*(feeds if self.full else map(_padded, feeds, self._feeds)), self._true_sizes]
 
+    def waste(self) -> float:
+        """The time that a run spends on padding, over that of a compilation."""
+        return self.step.waste({name: self.sizes[name] for name in self.bounds}, self.bounds)
+
     def trimmed(self, fetches: Sequence[Array]) -> list[Array]:
         """The true part of each fetch."""
         return [
