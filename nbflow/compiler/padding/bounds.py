@@ -50,7 +50,7 @@ _PARTS = 8
 """About how many nodes a composite expands to."""
 
 _LARGEST_SHARED = 4096
-_REACH = 3
+_REACH = 1.5
 """Sizes are expected up to so many times the first."""
 
 _FINER = 48, 128

@@ -19,7 +19,7 @@ _TURN_CHARACTERS = 1_500
 
 _MOST_MODULES = 16
 
-_TEMPLATE_CHARACTERS = {"product": 4_000, "attend": 16_000}
+_TEMPLATE_CHARACTERS = {"product": 4_000, "attend": 24_000}
 """The templates of these routines take as long to compile as so much generated source."""
 
 

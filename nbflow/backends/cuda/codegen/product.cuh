@@ -95,7 +95,8 @@ template <class T, class A, class B, int Depth> struct Tile {
   }
 
   DEVICE void accumulate(T (&sums)[A::Own][B::Own], const T* stage, int slice, int down, int across) {
-#pragma unroll 2
+    // A large tile gains nothing from unrolling, which takes a quarter of its time to compile.
+#pragma unroll(Slices == 1 ? 1 : 2)
     for (int first = 0; first < Depth; first += 4 * Slices) {
       const typename A::Fragment a(stage, down, first + 4 * slice);
       const typename B::Fragment b(stage + A::Elements, across, first + 4 * slice);
