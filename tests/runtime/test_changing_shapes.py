@@ -348,3 +348,12 @@ def test_an_error_in_a_padded_step_names_the_users_tensor(session):
     session.run(places, {x: np.ones(2)})
     with pytest.raises(IndexError, match="token id 4 in the arange result"):
         session.run(places, {x: np.ones(5)})
+
+
+def test_a_feed_that_misfits_a_dynamic_dim_is_told_why(session):
+    a, square = nf.placeholder(("n",)), nf.placeholder(("k", "k"))
+    twice = nf.placeholder((2 * a.shape[0],))
+    with pytest.raises(nf.ShapeError, match=r"In these feeds, 2\*n is 10"):
+        session.run([a, twice], {a: rows(5), twice: rows(12)})
+    with pytest.raises(nf.ShapeError, match="Give the axes called k one size"):
+        session.run(square, {square: rows(5, 6)})

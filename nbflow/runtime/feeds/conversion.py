@@ -75,6 +75,8 @@ def bind_sizes(tensors: Sequence[Value], shapes: Sequence[tuple[int, ...]]) -> d
             name = None if isinstance(dim, int) else dim.symbol
             if name is not None and sizes.setdefault(name, size) != size:
                 first = next(x for x in tensors if dim in x.shape)
+                if first is tensor:
+                    raise _misfit(tensor, shape, f"Give the axes called {dim} one size.")
                 raise FedShapeError(
                     f"The size {dim} is {sizes[name]} in the feed for {name_of(first)}, but {size} "
                     f"in the feed for {name_of(tensor)}.\n{lines_of([first, tensor])}\n"
@@ -84,9 +86,10 @@ def bind_sizes(tensors: Sequence[Value], shapes: Sequence[tuple[int, ...]]) -> d
         for dim, size in zip(tensor.shape, shape, strict=True):
             if dim == size if isinstance(dim, int) else dim.symbol:
                 continue
+            bound = not isinstance(dim, int) and dims.symbols(dim) <= set(sizes)
             _solve(dim, size, sizes)
-            if dims.substitute(dim, sizes) != size:
-                raise _misfit(tensor, shape)
+            if (wanted := dims.substitute(dim, sizes)) != size:
+                raise _misfit(tensor, shape, f"In these feeds, {dim} is {wanted}." * bound)
     return sizes
 
 
@@ -128,8 +131,8 @@ def _solve(dim: dims.Dim, size: int, sizes: dict[str, int]) -> None:
         sizes[name] = max(0, (size - start) * 64 // (end - start or 1))
 
 
-def _misfit(tensor: Value, shape: tuple[int, ...]) -> FedShapeError:
-    remedy = "Reshape the array."
+def _misfit(tensor: Value, shape: tuple[int, ...], cause: str = "") -> FedShapeError:
+    remedy = cause or "Reshape the array."
     if len(shape) == tensor.ndim - 1:
         remedy = "For a single example, add an axis: array[None]."
     elif len(shape) > 2 and tensor.shape[1:] == (dims.count(shape[1:]),):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbflow.ir import origin
+from nbflow.ir import dims, origin
 from nbflow.ir.errors import FedShapeError, FeedError
 from nbflow.ir.messages import lines_of, name_of
 from nbflow.ir.types import Array
@@ -50,8 +50,8 @@ class Table:
         first, last = min(batch_size, self.rows), self.rows % batch_size or batch_size
         for size in dict.fromkeys((first, last)):
             for x, column in self.columns.items():
-                if x.ndim != len(column.shape):
-                    bind_sizes([x], [column.shape])
+                if dims.agree_shapes(x.shape[1:], column.shape[1:]) is None or not x.ndim:
+                    bind_sizes([x], [column.shape])  # its error has the shape of the whole array
                 if isinstance(fixed := x.shape[0], int) and fixed != size:
                     raise FedShapeError(
                         f"{name_of(x)} takes exactly {fixed} rows, but {self.rows} rows in batches "
