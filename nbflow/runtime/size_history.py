@@ -9,8 +9,8 @@ therefore depends only on the sizes that a step has been fed, never on time or o
 - Sizes that go on repeating get an exact plan: soon if no other padded sizes come between them, and
   otherwise once it pays. Each such plan takes twice as many repeats.
 
-A fit has to resume bit for bit. So it does without the last rule, which counts calls, and saves
-what the others remember.
+A fit has to resume bit for bit. So the last rule, which counts calls, takes effect only between
+fits, and a fit saves what the others remember.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from nbflow.ir import dims
 from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.traversal import ordered
 
-_REPEATS = 8
+REPEATS = 8
 """Padded runs in a row."""
 
 _SCATTERED_REPEATS, _SHARE = 256, 8
@@ -84,12 +84,15 @@ class SizeHistory:
         before, streak, last = self._streak
         streak = streak + 1 if before == sizes and (last == self.calls - 1 or not short) else 1
         self._streak, scale = (sizes, streak, self.calls), 1 << len(self._exact)
-        often = repeats >= max(_REPEATS * scale, self.calls // _SHARE) and (
+        often = repeats >= max(REPEATS * scale, self.calls // _SHARE) and (
             repeats >= _SCATTERED_REPEATS * scale or (not short and repeats * waste() >= 1)
         )
-        if often or streak >= _REPEATS * scale:
-            self._exact.append(sizes)
-            self.version = object()
+        if often or streak >= REPEATS * scale:
+            self._make_exact(sizes)
+
+    def _make_exact(self, sizes: Sizes) -> None:
+        self._exact.append(sizes)
+        self.version = object()
 
 
 class FitHistory(SizeHistory):
@@ -97,7 +100,7 @@ class FitHistory(SizeHistory):
 
     With `short`, one batch of a pass may have fewer rows than the others. If they are known, it has
     `last` and they have `rows`. `saved` is what `saved()` gave for the same fit, perhaps in another
-    process.
+    process, or for the fit before it.
     """
 
     def __init__(
@@ -111,6 +114,8 @@ class FitHistory(SizeHistory):
     ) -> None:
         super().__init__()
         self._fed, self._follows = fed, False
+        self.repeated = False
+        """Whether padded sizes have earned an exact plan, so that the next fit starts afresh."""
         self.batch, self._rows = (_leading(fed) if needed else [] for needed in (short, rows))
         self.usual = dict.fromkeys(self._rows, rows)
         self._short = dict.fromkeys(self.batch, last) if last else {}
@@ -132,14 +137,20 @@ class FitHistory(SizeHistory):
         """
         self.usual |= {name: n for name, n in earlier.usual.items() if name not in self._rows}
         self._varied = earlier._varied.difference(self._rows)
-        self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
+        self.count_on(earlier)
         self._exact, self._follows = earlier._exact, True
         if self._state() == earlier._state():
             self.version = earlier.version
 
-    def counts(self, sizes: Sizes) -> bool:
-        # In a fit, a step that is taken again after an interrupt would count twice.
-        return self._follows and super().counts(sizes)
+    def count_on(self, earlier: FitHistory) -> None:
+        """Take over the counts of padded runs."""
+        self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
+
+    def _make_exact(self, sizes: Sizes) -> None:
+        if self._follows:
+            super()._make_exact(sizes)
+        else:  # a step that is taken again after an interrupt counts twice
+            self.repeated = True
 
     def _state(self) -> object:
         return self.batch, self.usual, self._short, self._varied

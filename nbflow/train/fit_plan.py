@@ -11,7 +11,7 @@ import numpy as np
 
 from nbflow.ir.errors import GraphError
 from nbflow.ir.types import Array
-from nbflow.runtime.size_history import FitHistory
+from nbflow.runtime.size_history import REPEATS, FitHistory
 from nbflow.train.monitoring.history import History, Scores
 
 
@@ -106,9 +106,21 @@ class Position:
         return self.cut_short or (recorded and not self.steps_left()) or not self.epochs_left()
 
     def saved_sizes(self) -> dict[str, Any] | None:
-        """`sizes` as JSON. Those of arrays follow from the plan, so they need no saving."""
-        sizes = None if self.plan.rows or "data" not in self.plan.given else self.sizes
+        """`sizes` as JSON. Those of arrays in batches follow from the plan, and need no saving."""
+        cut = self.plan.rows and (self.plan.batch_size or self.plan.rows) < self.plan.rows
+        sizes = None if cut or "data" not in self.plan.given else self.sizes
         return sizes.saved() if isinstance(sizes, FitHistory) else sizes
+
+    def inherit_sizes(self, before: Position, batches: int | None, same_data: bool) -> None:
+        """Pad the sizes that change from fit to fit, unless this fit may repeat its own often.
+
+        An iterable has so many `batches`, if that is known.
+        """
+        length = self.plan.pass_length or batches
+        brief = (self.steps_to_go(length) if length else self.steps_left()) < REPEATS
+        sizes = before.sizes
+        if (brief or same_data) and isinstance(sizes, FitHistory) and not sizes.repeated:
+            self.sizes = sizes
 
     def shuffle_for(self, step: int) -> None:
         """If a pass begins at `step`, have its order ready."""

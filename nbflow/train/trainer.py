@@ -191,6 +191,9 @@ class Trainer:
                 self.history.copy() if self.position else self.history
             )  # the last fit keeps its
             position = Position.at_start(plan, history, self.position)
+            if self.position:
+                batches = inputs.data.length if isinstance(inputs.data, Batches) else None
+                position.inherit_sizes(self.position, batches, _is_same(data, self._inputs.data))
             return self._run(position, inputs, background, interrupt)
 
     def resume(
@@ -398,5 +401,5 @@ class Trainer:
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    """Whether an argument of `resume` leaves what the fit had."""
+    """Whether an argument leaves what the last fit had."""
     return new is None or (isinstance(old, Batches) and new is old.iterable)

@@ -128,3 +128,96 @@ def test_predict_takes_turns_between_data_sets_with_other_last_batches(session, 
         data = np.arange(2.0 * rows).reshape(rows, 2)
         assert trainer.predict(y, {x: data}, batch_size=8).tolist() == (2 * data.sum(1)).tolist()
     assert compiled == [(8, 2)]
+
+
+def regression(session):
+    x, w = nf.placeholder(("batch", 2)), nf.variable([1.0, 1.0])
+    trainer = nf.Trainer(nf.sum(x, 0) @ w, nf.optim.SGD(1.0), session=session, quiet=True)
+    return trainer, x, w
+
+
+def table(rows):
+    return np.random.default_rng(rows).integers(1, 9, (rows, 2)).astype("float32")
+
+
+@on_cpu_and_gpu
+@pytest.mark.parametrize("counts", [range(40, 160, 3), [100, 90, 33, 96] * 10])
+@pytest.mark.parametrize("way", ["batches", "full batch", "list"])
+def test_fits_on_more_or_fewer_rows_share_their_plans(session, compiled, counts, way):
+    trainer, x, w = regression(session)
+    for rows in counts:
+        data = {x: table(rows)}
+        size = None if way == "full batch" else 32
+        trainer.fit([data] if way == "list" else data, batch_size=size)
+    assert len(compiled) <= (10 if way == "batches" else 4)
+    np.testing.assert_array_equal(session.run(w), 1 - sum(table(n).sum(0) for n in counts))
+
+
+@on_cpu_and_gpu
+def test_validation_reads_only_its_own_rows_of_a_larger_copy(session):
+    trainer, x, _ = regression(session)
+    for rows in 20, 30, 9:
+        trainer.fit({x: table(12)}, batch_size=8, validation={x: table(rows)})
+        wanted = trainer.evaluate({x: table(rows)})["loss"]
+        assert trainer.history["val_loss"][-1] == pytest.approx(wanted)
+
+
+@on_cpu_and_gpu
+@pytest.mark.parametrize(("fits", "epochs"), [(1, 8), (9, 1)])
+def test_a_shape_that_fits_repeat_gets_an_exact_plan(session, compiled, fits, epochs):
+    trainer, x, _ = regression(session)
+    trainer.fit({x: table(5)})
+    for _ in range(fits):
+        trainer.fit({x: table(21)}, epochs=epochs)
+    assert compiled[-1] == (21, 2)
+
+
+@on_cpu_and_gpu
+def test_fits_over_one_loader_do_not_compile_for_each_first_batch(backend, compiled):
+    trainer, batches = classifier(backend)
+    batches.pop()
+    for _ in batches:
+        batches.append(batches.pop(0))
+        trainer.fit(batches)
+    assert len(compiled) <= 4
+
+
+@on_cpu_and_gpu
+def test_a_fit_that_is_padded_for_an_earlier_ones_sake_resumes_with_that_plan(
+    backend, tmp_path, compiled
+):
+    trainer, batches = classifier(backend)
+    trainer.fit(batches[0])
+    trainer.fit(batches[2], epochs=5, callbacks=[SaveAfterTwoSteps(tmp_path)])
+    padded = compiled[-1]
+    again, batches = classifier(backend)
+    nf.load(tmp_path / "run.safetensors", again)
+    again.resume(dict(reversed(batches[2].items())))
+    assert padded[1] > 90 and compiled[-1] in (padded, (8,))
+    np.testing.assert_array_equal(weights(again), weights(trainer))
+
+
+@on_cpu_and_gpu
+def test_errors_in_batches_speak_of_the_users_arrays(session):
+    x, y = nf.placeholder(("batch", 3)), nf.placeholder(("batch",), "int64", name="y")
+    loss = nf.softmax_cross_entropy(x * nf.variable(1.0), y)
+    trainer = nf.Trainer(loss, nf.optim.SGD(), session=session, quiet=True)
+    with pytest.raises(IndexError, match=r"label 3 in (a batch of )?y,"):
+        trainer.fit({x: np.ones((10, 3)), y: np.full(10, 3)}, batch_size=4)
+    with pytest.raises(nf.ShapeError, match=r"shape \(10, 2\)"):
+        trainer.predict(x, {x: np.ones((10, 2))}, batch_size=4)
+
+
+@on_cpu_and_gpu
+def test_a_fit_in_a_copy_with_spare_rows_resumes_bit_for_bit_in_one_without(backend, tmp_path):
+    def data(batches, count):
+        same = [batch for batch, n in zip(batches, LENGTHS, strict=True) if n == 37][-count:]
+        return {x: np.concatenate([batch[x] for batch in same]) for x in same[0]}
+
+    trainer, batches = classifier(backend)
+    trainer.fit(data(batches, 3), steps=1, batch_size=8)
+    trainer.fit(data(batches, 4), epochs=2, batch_size=8, callbacks=[SaveAfterTwoSteps(tmp_path)])
+    again, batches = classifier(backend)
+    nf.load(tmp_path / "run.safetensors", again)
+    again.resume(data(batches, 4))
+    np.testing.assert_array_equal(weights(again), weights(trainer))

@@ -16,6 +16,7 @@ from nbflow import ops
 from nbflow.compiler.padding.masks import zero_padded
 from nbflow.ir import origin
 from nbflow.ir.graph import Value
+from nbflow.ir.messages import name_of
 from nbflow.ir.traversal import RewriteRule, rebuild, rewrite
 from nbflow.ir.types import INT64, Array
 from nbflow.ops.core.tensor import Tensor, Variable
@@ -32,6 +33,9 @@ from nbflow.train.data.forms import Batches, Columns, Table, exhausted
 _PREFETCH_BYTES = 4 << 20
 _MOST_TO_COPY = 1 << 30
 """A copy is converted in the host's memory, which a larger memory map should be kept out of."""
+
+_FEW_ROWS = 1 << 14
+"""A copy with room for more is not used for under a quarter of them: each pass orders them all."""
 
 
 class Batch(NamedTuple):
@@ -106,9 +110,9 @@ class Source:
 
     def sizes(self, fed: Sequence[Tensor], mask: bool = True, saved: Any = None) -> FitHistory:
         """A record of the sizes of `fed`. With `mask`, a short batch needs no plan of its own."""
-        if self.iterated:
-            return FitHistory(fed, short=mask, saved=saved)
-        last = self.table.rows % self.usual_size if self.table and self.usual_size else 0
+        if not (self.table and self.usual_size):
+            return FitHistory(fed, short=mask and self.iterated, saved=saved)
+        last = self.table.rows % self.usual_size
         return FitHistory(fed, short=mask and last > 0, rows=self.usual_size, last=last)
 
     def replay(self, rows: Array | slice, feeds: Columns) -> dict[Tensor, Array]:
@@ -156,15 +160,23 @@ class OnDevice(Source):
 
     A batch is a variable that the step before it has filled, as are the row numbers of the next.
     That keeps both gathers off a GPU's critical path, and an aborted step does not move on.
-    A short batch is filled up with the row number -1, which gives zeros.
+    A short batch is filled up with the row number -1, which gives zeros. The copy has room for
+    `capacity` rows, so that the data of a later fit may be longer.
     """
 
-    def __init__(self, session: Session, table: Table, whole: Columns, size: int) -> None:
+    def __init__(
+        self, session: Session, table: Table, whole: Columns, size: int, capacity: int
+    ) -> None:
         super().__init__(session, table, whole)
-        self.length = length = math.ceil(table.rows / size)
-        self.usual_size, self.layout = size, object()
-        self._stores = put_all(session, table.columns)
+        self.length, length = math.ceil(table.rows / size), math.ceil(capacity / size)
+        self.usual_size, self.layout, self.capacity = size, object(), capacity
         self._made_here = not any(isinstance(c, Resident) for c in table.columns.values())
+        if capacity == table.rows:
+            self._stores = put_all(session, table.columns)
+        else:
+            shapes = {x: (capacity, *column.shape[1:]) for x, column in table.columns.items()}
+            self._stores = put_all(session, {x: np.zeros(s, x.dtype) for x, s in shapes.items()})
+            self.refill(table, whole, size)
         self._order, self._rows, self._next = (
             ops.variable(np.zeros(shape, INT64), INT64, name, trainable=False)
             for name, shape in (("order", (length + 2, size)), ("rows", size), ("next_batch", ()))
@@ -174,6 +186,7 @@ class OnDevice(Source):
             with origin.within(device=store.variable.node.origin.device):
                 empty = np.zeros((size, *store.shape[1:]), x.dtype)
                 batch = ops.variable(empty, x.dtype, "batch", trainable=False)
+                batch.label = f"a batch of {name_of(x)}"
                 is_row = ops.expand_dims(self._rows >= 0, range(1, batch.ndim))
                 rows = gather_op(store.variable, self._rows)
                 self.updates[batch] = ops.where(is_row, rows, ops.zeros((), x.dtype))
@@ -183,10 +196,11 @@ class OnDevice(Source):
         self._advance.warns_if_stale = False
 
     def refill(self, table: Table, whole: Columns, size: int) -> bool:
-        """Take other data of the same shapes, so that nothing is compiled again."""
-        stores, columns = self._stores, table.columns
-        shapes = [[(x, data.shape) for x, data in part.items()] for part in (stores, columns)]
-        if size != self.usual_size or shapes[0] != shapes[1]:
+        """Take other data with rows of the same shapes, so that nothing is compiled again."""
+        stores, columns, rows = self._stores, table.columns, table.rows
+        shapes = [[(x, data.shape[1:]) for x, data in part.items()] for part in (stores, columns)]
+        fits = size < rows <= self.capacity <= max(4 * rows, _FEW_ROWS)
+        if size != self.usual_size or shapes[0] != shapes[1] or table.lazy or not fits:
             return False
         for x, data in columns.items():
             if data is not stores[x] and (isinstance(data, Resident) or not self._made_here):
@@ -196,8 +210,8 @@ class OnDevice(Source):
             self.session.synchronize()
             for x, store in stores.items() if self._made_here else ():
                 home = self.session.buffer_of(store)
-                deliver(home.device.backend, home.array, as_feed(x, columns[x]))
-        self.table, self.whole = table, whole
+                deliver(home.device.backend, home.array[:rows], as_feed(x, columns[x]))
+        self.table, self.whole, self.length = table, whole, math.ceil(rows / size)
         return True
 
     def batches(self, order: Array | None, first: int) -> Generator[Batch, None, None]:
@@ -312,20 +326,29 @@ _idle: weakref.WeakSet[OnDevice] = weakref.WeakSet()
 
 
 def open_source(
-    session: Session, data: Table | Batches | None, whole: Columns, size: int | None, copy: bool
+    session: Session,
+    data: Table | Batches | None,
+    whole: Columns,
+    size: int | None,
+    copy: bool,
+    capacity: int = 0,
 ) -> Source:
-    """A source of batches of `size` rows. With `copy`, the data goes to the device if it fits."""
+    """A source of batches of `size` rows. With `copy`, the data goes to the device if it fits.
+
+    `capacity` is that of the copy which it replaces. If the data has outgrown it, it doubles.
+    """
     if isinstance(data, Batches):
         return Iterated(session, data, whole)
     if data is None or size is None or size >= data.rows:
         table = Table(data.take(slice(None))) if data and data.lazy else data
         return Source(session, table, whole, copy)
-    there = any(isinstance(column, Resident) for column in data.columns.values())
-    if there or (
-        copy and not data.lazy and data.nbytes <= min(session.devices[0].room // 3, _MOST_TO_COPY)
-    ):
-        return OnDevice(session, data, whole, size)
-    return Streamed(session, data, whole, size)
+    if any(isinstance(column, Resident) for column in data.columns.values()):
+        return OnDevice(session, data, whole, size, data.rows)
+    room = min(session.devices[0].room // 3, _MOST_TO_COPY) if copy and not data.lazy else -1
+    if data.nbytes > room:
+        return Streamed(session, data, whole, size)
+    doubles = capacity < data.rows < 2 * capacity and 2 * data.nbytes <= room
+    return OnDevice(session, data, whole, size, 2 * capacity if doubles else data.rows)
 
 
 def drop_idle(session: Session) -> None:

@@ -11,6 +11,7 @@ from nbflow.ir.types import Array
 from nbflow.ops.core.tensor import Tensor
 from nbflow.runtime.run_cache import RunCache
 from nbflow.runtime.session import Session
+from nbflow.runtime.size_history import FitHistory
 from nbflow.support.lru import recall
 from nbflow.train.data.forms import Batches, Columns, Table
 from nbflow.train.data.sources import Grouped, OnDevice, Source, drop_idle, open_source, put_all
@@ -59,6 +60,7 @@ class StepCache:
         wanted = {"data": inputs.data}
         if inputs.validation is not None:
             wanted["validation"] = inputs.validation
+        had = {role: s.capacity for role, s in self.sources.items() if isinstance(s, OnDevice)}
         self.sources = {
             role: source
             for role, source in self.sources.items()
@@ -73,10 +75,15 @@ class StepCache:
                         self.session, data, whole, size, self.objective.accumulate
                     )
                 elif role not in self.sources:
-                    self.sources[role] = open_source(self.session, data, whole, size, copy)
+                    self.sources[role] = open_source(
+                        self.session, data, whole, size, copy, had.get(role, 0)
+                    )
         source = self.sources["data"]
-        fed = source.batched or self.objective.inputs(whole)
-        at.sizes = self._sizes = source.sizes(fed, not self.devices, at.saved_sizes())
+        fed = sorted(source.batched, key=lambda x: x.node.serial) or self.objective.inputs(whole)
+        self._sizes = source.sizes(fed, not self.devices, at.saved_sizes())
+        if isinstance(at.sizes, FitHistory):
+            self._sizes.count_on(at.sizes)
+        at.sizes = self._sizes
 
     def training(self) -> Training:
         """The training step for the open data, with the optimisers' present settings."""
