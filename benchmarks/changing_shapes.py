@@ -110,11 +110,14 @@ def molecules(random, least, most, steps=2000):
 
 
 RANGES = {
-    sentences: [(5, 99), (2, 24), (100, 199)],
+    sentences: [(5, 99), (20, 25), (100, 199)],
     episodes: [(10, 499), (1, 39), (500, 4999)],
     molecules: [(400, 1199), (5, 59), (1000, 5999)],
 }
 """The least and the most tokens, moves or atoms in each run of a job."""
+
+ON_A_CARD = {sentences: [(200, 511)]}
+"""Further runs, which would take a CPU several minutes."""
 
 OURS = SimpleNamespace(
     swapaxes=nf.swapaxes,
@@ -218,7 +221,7 @@ def _uncached(function, *args):
 
 def run(device, steps=None):
     for job, ranges in RANGES.items():
-        for least, most in ranges:
+        for least, most in ranges + ON_A_CARD.get(job, []) * (device == "gpu"):
             ours, theirs = _race(job, device, least, most, *[steps] * bool(steps))
             name = f"{job.__name__} of {least} to {most}"
             detail = f"nbflow {ours[0]:.2f} s, eager {theirs[0]:.2f} s"
