@@ -106,7 +106,9 @@ def test_the_plans_of_a_step_share_their_temporaries(session, small_bounds):
     step, device = session.compile(nf.sum(wide @ wide.T)), session.devices[0]
     step({x: rows(64, 1)})
     alone = device.cached_bytes
-    results = [step({x: rows(n, 1)}) for n in (30, 9, 30, 9)]
+    assert step.prepare({x: rows(30, 1)})[2].bounds == {"n": 64}  # a short batch, until n varies
+    results = [step({x: rows(n, 1)}) for n in (9, 30, 9, 30)]
+    assert [step.prepare({x: rows(n, 1)})[2].bounds["n"] for n in (9, 30)] == [16, 32]
     assert results[:2] == results[2:] and device.cached_bytes < 1.1 * alone
 
 
