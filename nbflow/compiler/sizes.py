@@ -32,8 +32,8 @@ def all_nodes(values: Iterable[Value]) -> Iterator[Node]:
 
 def dynamic_dims(node: Node) -> list[Size]:
     """The dynamic dims in the shapes and the attributes of `node` itself."""
-    shapes = tuple(x.shape for x in (*node.inputs, *node.outputs))
-    return list(dict.fromkeys(sizes_among((shapes, *node.attrs.values()))))
+    found = [dim for x in node.inputs + node.outputs for dim in x.shape if type(dim) is Size]
+    return list(dict.fromkeys([*found, *sizes_among(node.attrs.values())]))
 
 
 def sizes_among(attrs: Iterable[Any]) -> Iterator[Size]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ def ordered(values: Iterable[Value], given: Container[Value] = ()) -> list[Node]
 
 def functions(node: Node) -> dict[str, Function]:
     """The closed graphs among a node's attributes, such as a loop's body."""
+    if Function not in map(type, node.attrs.values()):  # as in nearly every node of every pass
+        return {}
     return {name: attr for name, attr in node.attrs.items() if isinstance(attr, Function)}
 
 
@@ -61,7 +64,7 @@ def rebuild(
     node: Node, inputs: tuple[Value, ...], attrs: Mapping[str, Any] | None = None
 ) -> tuple[Value, ...]:
     """The outputs of `node` on other inputs or attributes: its own, if nothing changed."""
-    if attrs is None and all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+    if attrs is None and len(inputs) == len(node.inputs) and all(map(is_, inputs, node.inputs)):
         return node.outputs
     outputs = Node(node.op, inputs, node.attrs if attrs is None else attrs).outputs
     for new, old in zip(outputs, node.outputs, strict=False):

@@ -7,7 +7,7 @@ rows are positions in the image, and whose k runs over the window and the channe
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from nbflow.backends.cuda.codegen.c_text import THREADS, ceil_div, power_of_two
@@ -16,6 +16,7 @@ from nbflow.compiler.kernels.loops import step
 from nbflow.compiler.kernels.splitting import product_axes
 from nbflow.ir.index import Axis, count
 from nbflow.ir.scalar import Scalar
+from nbflow.support.lru import recall
 
 _SIZES = (16, 32, 64, 128)
 _STAGE_BYTES = 16 * 1024
@@ -27,6 +28,10 @@ _SHALLOW = 32
 # In cycles.
 _LOAD_LATENCY = 700
 _EXTRA_LAUNCH = 4000
+
+_MOST_KINDS = 256
+_fitting: dict[Hashable, list[Tile]] = {}
+"""The candidates for each kind of product."""
 
 
 class Factor(NamedTuple):
@@ -101,8 +106,9 @@ def as_matrices(kernel: Kernel) -> Matrices | None:
 def choose_tile(matrices: Matrices, multiprocessors: int) -> Tile:
     """The candidate with the lowest estimated cost, but for those that are far deeper than k."""
     needed = max(_SHALLOW, power_of_two(matrices.k))
+    kind = matrices.a.value.dtype, matrices.a.along_k, matrices.b.along_k, power_of_two(matrices.k)
     return min(
-        _candidates(matrices),
+        recall(_fitting, kind, lambda: list(_candidates(matrices)), _MOST_KINDS),
         key=lambda tile: (tile.depth > needed, _cycles(matrices, tile, multiprocessors)),
     )
 
