@@ -46,7 +46,8 @@ class SizeHistory:
         self.usual: dict[str, int] = {}
         """The first size of each symbol."""
         self._short: dict[str, int] = {}
-        self._varied: set[str] = set()
+        self.varied: set[str] = set()
+        """The symbols that are padded wherever they are not the usual size."""
         self._repeats = Counter[tuple[tuple[str, int], ...]]()
         self._streak: tuple[Sizes, int, int] = {}, 0, 0
         """The sizes of the latest padded runs in a row, how many, and the number of the last."""
@@ -61,15 +62,15 @@ class SizeHistory:
         full: dict[str, int | None] = {}
         for name in set(guessed if self.batch is None else self.batch).intersection(sizes):
             size, rows = sizes[name], self.usual[name]
-            if rows < 2 or (unusual and name in self._varied):
+            if rows < 2 or (unusual and name in self.varied):
                 continue
             if size == rows or (size < rows and self._short.setdefault(name, size) == size):
                 full[name] = rows
-        if not (unusual := unusual - set(full)) <= self._varied:
-            self._varied, self.version = self._varied | unusual, object()
+        if not (unusual := unusual - set(full)) <= self.varied:
+            self.varied, self.version = self.varied | unusual, object()
         if sizes in self._exact:
             return {}
-        return {name: None for name in sizes if unusual and name in self._varied} | full
+        return {name: None for name in sizes if unusual and name in self.varied} | full
 
     def counts(self, sizes: Sizes) -> bool:
         """Whether padded runs at `sizes` have to be told to `count`."""
@@ -123,12 +124,12 @@ class FitHistory(SizeHistory):
         for name, (usual, fewer, varied) in kept:
             self.usual |= {} if usual is None else {name: usual}
             self._short |= {} if fewer is None else {name: fewer}
-            self._varied |= {name} if varied else set()
+            self.varied |= {name} if varied else set()
 
     def saved(self) -> dict[str, Any]:
         """What has to be kept to resume, as JSON. Dims go by position, since some have no name."""
         names = self._names()
-        return {"dims": [[self.usual.get(k), self._short.get(k), k in self._varied] for k in names]}
+        return {"dims": [[self.usual.get(k), self._short.get(k), k in self.varied] for k in names]}
 
     def follow(self, earlier: FitHistory) -> None:
         """Go on from a pass over other data. Only a known batch size starts afresh.
@@ -136,7 +137,7 @@ class FitHistory(SizeHistory):
         Such passes are never resumed, so sizes that repeat get their exact plan.
         """
         self.usual |= {name: n for name, n in earlier.usual.items() if name not in self._rows}
-        self._varied = earlier._varied.difference(self._rows)
+        self.varied = earlier.varied.difference(self._rows)
         self.count_on(earlier)
         self._exact, self._follows = earlier._exact, True
         if self._state() == earlier._state():
@@ -153,7 +154,7 @@ class FitHistory(SizeHistory):
             self.repeated = True
 
     def _state(self) -> object:
-        return self.batch, self.usual, self._short, self._varied
+        return self.batch, self.usual, self._short, self.varied
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)

@@ -119,8 +119,8 @@ class Position:
         length = self.plan.pass_length or batches
         brief = (self.steps_to_go(length) if length else self.steps_left()) < REPEATS
         sizes = before.sizes
-        if (brief or same_data) and isinstance(sizes, FitHistory) and not sizes.repeated:
-            self.sizes = sizes
+        if isinstance(sizes, FitHistory) and not sizes.repeated:
+            self.sizes = sizes if brief or (same_data and sizes.varied) else None
 
     def shuffle_for(self, step: int) -> None:
         """If a pass begins at `step`, have its order ready."""

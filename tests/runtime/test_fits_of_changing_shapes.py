@@ -221,3 +221,21 @@ def test_a_fit_in_a_copy_with_spare_rows_resumes_bit_for_bit_in_one_without(back
     nf.load(tmp_path / "run.safetensors", again)
     again.resume(data(batches, 4))
     np.testing.assert_array_equal(weights(again), weights(trainer))
+
+
+@on_cpu_and_gpu
+def test_a_loader_whose_one_shape_is_changed_between_fits_gets_an_exact_plan(session, compiled):
+    trainer, x, _ = regression(session)
+    loader = []
+    for rows in 5, 21:
+        loader[:] = [{x: table(rows)}] * 8
+        trainer.fit(loader)
+    assert compiled[-1] == (21, 2)
+
+
+@on_cpu_and_gpu
+def test_a_data_set_after_arrays_of_its_shape_is_read_and_not_taken_for_a_copy(session):
+    trainer, x, w = regression(session)
+    trainer.fit({x: table(20)}, batch_size=8)
+    trainer.fit([{x: row} for row in table(20)], batch_size=8)
+    np.testing.assert_array_equal(session.run(w), 1 - 2 * table(20).sum(0))
