@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -64,7 +63,8 @@ def rebuild(
     node: Node, inputs: tuple[Value, ...], attrs: Mapping[str, Any] | None = None
 ) -> tuple[Value, ...]:
     """The outputs of `node` on other inputs or attributes: its own, if nothing changed."""
-    if attrs is None and len(inputs) == len(node.inputs) and all(map(is_, inputs, node.inputs)):
+    same = len(inputs) == len(node.inputs) and all(map(operator.is_, inputs, node.inputs))
+    if attrs is None and same:
         return node.outputs
     outputs = Node(node.op, inputs, node.attrs if attrs is None else attrs).outputs
     for new, old in zip(outputs, node.outputs, strict=False):

@@ -195,11 +195,8 @@ class Step:
                     f"The keys of feeds are tensors, but one is {tensor!r}. Write {{x: array}}, "
                     "with the placeholder itself as the key."
                 )
-            if type(given) is np.ndarray:
-                data.append(given if given.dtype is tensor.dtype else as_feed(tensor, given))
-                continue
             if type(given) is not Resident:
-                if hasattr(given, "iloc"):
+                if type(given) is not np.ndarray and hasattr(given, "iloc"):
                     named = True
                     warn_if_reordered(tensor, given)
                 data.append(as_feed(tensor, given))

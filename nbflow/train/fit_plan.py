@@ -36,6 +36,11 @@ class FitPlan:
         return self.batch_size and self.batch_size * self.accumulate
 
     @property
+    def cuts_arrays(self) -> bool:
+        """Whether the data is arrays with more rows than one batch takes."""
+        return bool(self.rows and self.batch_size and self.batch_size < self.rows)
+
+    @property
     def pass_length(self) -> int | None:
         """How many steps a pass over the arrays takes."""
         return math.ceil(self.rows / (self.step_rows or self.rows)) if self.rows else None
@@ -107,8 +112,7 @@ class Position:
 
     def saved_sizes(self) -> dict[str, Any] | None:
         """`sizes` as JSON. Those of arrays in batches follow from the plan, and need no saving."""
-        cut = self.plan.rows and (self.plan.batch_size or self.plan.rows) < self.plan.rows
-        sizes = None if cut or "data" not in self.plan.given else self.sizes
+        sizes = None if self.plan.cuts_arrays or "data" not in self.plan.given else self.sizes
         return sizes.saved() if isinstance(sizes, FitHistory) else sizes
 
     def inherit_sizes(self, before: Position, batches: int | None, same_data: bool) -> None:
@@ -131,7 +135,7 @@ class Position:
     def next_rows(self) -> Array | slice:
         """The rows that the next step takes."""
         rows, size = self.plan.rows, self.plan.step_rows
-        if not (rows and size and (self.plan.batch_size or 0) < rows):
+        if not (rows and size and self.plan.cuts_arrays):
             return slice(None)
         order, start = self.plan.order_of(self.passes), (self.step - self.pass_start) * size
         return (np.arange(rows) if order is None else order)[start : start + size]
