@@ -12,6 +12,7 @@ from nbflow.runtime.execution.program import Program, Tracer
 from nbflow.runtime.memory.devices import Device
 from nbflow.runtime.memory.eviction import fits_beside, needs_of, too_small
 from nbflow.runtime.memory.shortage import shortage, smaller_batch, tensors_on
+from nbflow.runtime.size_history import SizeHistory
 from nbflow.runtime.subgraph import Route, Shapes, Subgraph
 
 _PATIENCE = 6
@@ -19,10 +20,10 @@ _PATIENCE = 6
 
 
 def load_route(
-    context: Context, subgraph: Subgraph, shapes: Shapes, route: Route, *, advise: bool
+    context: Context, subgraph: Subgraph, shapes: Shapes, history: SizeHistory, *, advise: bool
 ) -> tuple[Program, Route]:
-    """The program for `route`. If the bounds are too large, the route changes to an exact plan."""
-    program, reason = None, None
+    """The program for the route of `shapes`, which changes if its bounds are too large."""
+    route, program, reason = subgraph.routes[shapes], None, None
     if route.obstacle:
         name, node = route.obstacle
         reason = (
@@ -46,6 +47,12 @@ def load_route(
                     "plans for.\nGive one of those dims a fixed size."
                 )
         else:
+            history.withdraw({**route.sizes, **route.padding.bounds})
+            if route.loan:
+                route = subgraph.route(shapes, history, context.setup)
+                if program := subgraph.programs.get(route.key):
+                    return program, route
+                return load_route(context, subgraph, shapes, history, advise=advise)
             reason = f"for each size of {names}, because it has no room to pad.\nRaise the limit."
             route = subgraph.routes[shapes] = route._replace(key=shapes, padding=None)
             if shapes in subgraph.programs:

@@ -6,18 +6,19 @@ therefore depends only on the sizes that a step has been fed, never on time or o
 - The first sizes are the usual ones, and get a plan of their own.
 - That plan masks the batch dim, so that it also serves one smaller size: the short last batch.
 - A dim that has had any other size varies from then on, and is padded up to a bound.
+- New bounds borrow the plan of larger ones, until that has wasted as long as compiling takes.
 - Sizes that go on repeating get an exact plan: soon if no other padded sizes come between them, and
   otherwise once it pays. Each such plan takes twice as many repeats.
 
-A fit has to resume bit for bit. So the last rule, which counts calls, takes effect only between
-fits, and a fit saves what the others remember.
+A fit has to resume bit for bit. The last two rules count calls, so a fit borrows nothing, and gets
+an exact plan only from the next fit on. It saves what the other rules remember.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from nbflow.compiler.sizes import Sizes, all_nodes, sizes_among
 from nbflow.ir import dims
@@ -32,6 +33,20 @@ _SCATTERED_REPEATS, _SHARE = 256, 8
 runs for each length, and so does a short batch in every pass over a small data set."""
 
 _MOST_COUNTED = 1024
+
+_EARLY_CALLS, _LEAST_DEBT = 256, 1 / 8
+"""In so many first calls, a loan ends once it is on course to waste a compilation by the last of
+them, and has wasted so much of one."""
+
+_MOST_LENDERS = 64
+
+
+class Loan(NamedTuple):
+    """A run at `borrowed` bounds in place of its `own` wastes so much of a compilation."""
+
+    own: Sizes
+    borrowed: Sizes
+    waste: float
 
 
 class SizeHistory:
@@ -52,6 +67,9 @@ class SizeHistory:
         self._streak: tuple[Sizes, int, int] = {}, 0, 0
         """The sizes of the latest padded runs in a row, how many, and the number of the last."""
         self._exact: list[Sizes] = []
+        self._planned = deque[Sizes](maxlen=_MOST_LENDERS)
+        """The latest bounds to get a plan, each with the sizes that are not padded."""
+        self._debts = defaultdict[Hashable, float](float)
 
     def padding(self, sizes: Sizes, guessed: Sequence[str] = ()) -> dict[str, int | None]:
         """Take note of `sizes`. The symbols to pad, each with its bound if that is settled.
@@ -71,6 +89,32 @@ class SizeHistory:
         if sizes in self._exact:
             return {}
         return {name: None for name in sizes if unusual and name in self.varied} | full
+
+    def borrow(self, bounds: Sizes, waste: Callable[[Sizes], float]) -> Loan | None:
+        """Take note of `bounds`. The larger ones to run at for now, which `waste` the least."""
+        if bounds in self._planned:
+            return None
+        same = (other for other in self._planned if other.keys() == bounds.keys())
+        larger = (other for other in same if all(other[k] >= n for k, n in bounds.items()))
+        loans = (Loan(bounds, other, waste(other)) for other in larger)
+        loan = min(loans, key=lambda loan: loan.waste, default=None)
+        if loan and loan.waste < _LEAST_DEBT:
+            return loan
+        self._planned.append(bounds)
+        return None
+
+    def charge(self, loan: Loan) -> None:
+        """Take note of a run on `loan`."""
+        self._debts[key := frozenset(loan.own.items())] += loan.waste
+        if self._debts[key] >= min(1, max(_LEAST_DEBT, self.calls / _EARLY_CALLS)):
+            del self._debts[key]
+            self._planned.append(loan.own)
+            self.version = object()
+
+    def withdraw(self, bounds: Sizes) -> None:
+        """Take note that there is no room for the plan of `bounds`, so that it is not lent."""
+        if bounds in self._planned:
+            self._planned.remove(bounds)
 
     def counts(self, sizes: Sizes) -> bool:
         """Whether padded runs at `sizes` have to be told to `count`."""
@@ -146,6 +190,9 @@ class FitHistory(SizeHistory):
     def count_on(self, earlier: FitHistory) -> None:
         """Take over the counts of padded runs."""
         self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
+
+    def borrow(self, bounds: Sizes, waste: Callable[[Sizes], float]) -> None:
+        return None
 
     def _make_exact(self, sizes: Sizes) -> None:
         if self._follows:

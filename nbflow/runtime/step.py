@@ -156,13 +156,15 @@ class Step:
         program = subgraph.programs.get(route.key)
         if program is None:
             with collector_paused():
-                program, route = load_route(context, subgraph, shapes, route, advise=self.advises)
+                program, route = load_route(context, subgraph, shapes, history, advise=self.advises)
         program.last_used = next(context.programs.uses)
         history.calls += 1
         if route.padding:
             staged = route.padding.padded(staged)
             if route.counted:
                 history.count(route.sizes, route.padding.waste)
+                if route.loan:
+                    history.charge(route.loan)
         return program, staged, route.padding
 
     def job(

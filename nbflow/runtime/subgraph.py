@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -23,7 +24,7 @@ from nbflow.runtime.feeds.conversion import bind_sizes, missing_feeds, missing_s
 from nbflow.runtime.feeds.padding import Padding
 from nbflow.runtime.memory.workspace import Scratch
 from nbflow.runtime.setup import Setup
-from nbflow.runtime.size_history import SizeHistory, batch_symbols
+from nbflow.runtime.size_history import Loan, SizeHistory, batch_symbols
 from nbflow.support.garbage import collector_paused
 from nbflow.support.lru import recall
 
@@ -45,6 +46,7 @@ class Route(NamedTuple):
     """A symbol that should have been padded, and the node that does not allow it."""
     counted: bool = False
     """Whether the history has to be told of each padded run."""
+    loan: Loan | None = None
 
 
 class Subgraph:
@@ -94,13 +96,7 @@ class Subgraph:
                 build = partial(PaddedStep, self.graph, self._implied, fixed, setup.default[:3])
                 step = recall(self._padded, tuple(fixed.items()), build, _MOST_PADDED)
             if step.allows(varying):  # if not, the exact plan has the error
-                settled = {name: bound for name, bound in symbols.items() if bound and sizes[name]}
-                bounds, obstacle = step.bounds(varying, settled, history.usual)
-                route = route._replace(obstacle=obstacle)
-                if not obstacle or bounds != varying:
-                    key = tuple(fixed.items()), frozenset(bounds.items())
-                    padding, counted = Padding(step, sizes, bounds), history.counts(sizes)
-                    route = route._replace(key=key, padding=padding, counted=counted)
+                route = _padded(route, step, fixed, symbols, history)
         if len(self.routes) >= _MOST_ROUTES:
             self.routes.clear()
         self.routes[shapes] = route
@@ -142,6 +138,33 @@ class Subgraph:
         for dim, node in users.items():
             for name in sorted(dims.symbols(dim) - given):
                 raise missing_size(name, node)
+
+
+def _padded(
+    route: Route,
+    step: PaddedStep,
+    fixed: Sizes,
+    symbols: Mapping[str, int | None],
+    history: SizeHistory,
+) -> Route:
+    """`route`, at bounds for the sizes that are not `fixed`. `symbols` come from `history`."""
+    sizes, loan = route.sizes, None
+    varying = {name: size for name, size in sizes.items() if name not in fixed}
+    settled = {name: bound for name, bound in symbols.items() if bound and sizes[name]}
+    bounds, obstacle = step.bounds(varying, settled, history.usual)
+    if obstacle and bounds == varying:
+        return route._replace(obstacle=obstacle)
+
+    def waste(other: Sizes) -> float:
+        larger = {name: other[name] for name in bounds}
+        suits = fixed.items() <= other.items() and not step.refuser(varying, larger)
+        return step.waste(bounds, larger) if suits else math.inf
+
+    if len(settled) < len(varying) and (loan := history.borrow({**fixed, **bounds}, waste)):
+        bounds = {name: loan.borrowed[name] for name in bounds}
+    key = tuple(fixed.items()), frozenset(bounds.items())
+    padding = Padding(step, sizes, bounds)
+    return Route(route.version, sizes, key, padding, obstacle, history.counts(sizes), loan)
 
 
 def _pruned(whole: StepGraph, running: list[Node]) -> tuple[Value, ...]:

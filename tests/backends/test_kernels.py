@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.backends.cuda.codegen import products
 
 
 def numbers(*shape, dtype="float32"):
@@ -53,7 +54,9 @@ def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inpu
 
 
 @pytest.mark.parametrize("by_columns", [False, True])
-def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns):
+def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns, monkeypatch):
+    monkeypatch.setattr(products, "_SKIPS_FROM", 0)
+    monkeypatch.setattr(products, "_SHARED_FROM", 0)
     x, weights = nf.placeholder((3, "time", 19)), numbers(19, 70)
     w = nf.variable(weights)
     y = nf.swapaxes(w.T @ nf.swapaxes(x, 1, 2) + 1, 1, 2) if by_columns else x @ w + 1

@@ -257,3 +257,24 @@ class Kernel:
             return code
 
         return self.rewritten(move)
+
+
+def hiding_mask(kernel: Kernel) -> Scalar | None:
+    """A test `position < size` where that hides the kernel's product from every store if false."""
+
+    def is_mask(test: Scalar) -> bool:
+        if test.op != "lt" or test.args[0].op != "index" or kernel.varies[test.args[1]]:
+            return False
+        terms = test.args[0].payload.terms
+        rising = all(term in kernel.outer and times > 0 for term, times in terms.items())
+        return rising and test.args[1].op == "load" and not test.args[1].args
+
+    def hides(test: Scalar) -> bool:
+        def reads(code: Scalar) -> Sequence[Scalar]:
+            return code.args[2:] if code.op == "select" and code.args[0] is test else code.args
+
+        return kernel.product not in in_order(kernel.stores, reads)
+
+    if kernel.product is None or any(code.op == "require" for code in in_order([kernel.product])):
+        return None
+    return next(filter(hides, filter(is_mask, kernel.code)), None)

@@ -164,7 +164,7 @@ def product_axes(kernel: Kernel, a: Scalar, b: Scalar) -> tuple[list[Axis], ...]
 
 def _matrix(factor: Scalar, groups: list[list[Axis]]) -> Strided | None:
     buffer, address = factor.payload
-    batch, down, across = (_joint_stride(address, axes) for axes in groups)
+    batch, down, across = (joint_stride(address, axes) for axes in groups)
     if batch is None or down is None or across is None:
         return None
     _, height, width = shape = tuple(map(count, groups))
@@ -185,7 +185,7 @@ def _in_memory_order(factor: Scalar, groups: list[list[Axis]]) -> list[Axis]:
     return [*groups[0], *slow, *fast]
 
 
-def _joint_stride(address: Index, axes: list[Axis]) -> int | None:
+def joint_stride(address: Index, axes: Sequence[Axis]) -> int | None:
     """The stride of `axes` taken as one, if they can be."""
     unit = address.stride(axes[-1]) if axes else 0
     if unit is None or unit < 0:

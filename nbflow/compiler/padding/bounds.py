@@ -112,15 +112,15 @@ class PaddedStep:
         wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}}, first)
         found, obstacle = dict(sizes), next(iter(pins.items()), None)
         for bounds in wanted, *_in_step(sizes, wanted):
-            if not self._refuser(sizes, bounds):
+            if not self.refuser(sizes, bounds):
                 return Bounds(bounds, obstacle)
         for size in sorted({sizes[name] for name in sizes if wanted[name] != sizes[name]}):
             names = [name for name in sizes if sizes[name] == size != wanted[name]]
             top = min(wanted[name] for name in names)
-            refuser = self._refuser(sizes, found | dict.fromkeys(names, top))
+            refuser = self.refuser(sizes, found | dict.fromkeys(names, top))
             found |= dict.fromkeys(names, self._highest(sizes, found, names, top))
             below = {**sizes, **dict.fromkeys(names, size - 1)}
-            shared = size > 1 and self.allows(below) and not self._refuser(below, found)
+            shared = size > 1 and self.allows(below) and not self.refuser(below, found)
             if refuser and found[names[0]] == size and not shared:
                 obstacle = names[0], refuser
         return Bounds(found, obstacle)
@@ -169,7 +169,7 @@ class PaddedStep:
         low = sizes[names[0]]
 
         def fits(bound: int) -> bool:
-            return not self._refuser(sizes, {**others, **dict.fromkeys(names, bound)})
+            return not self.refuser(sizes, {**others, **dict.fromkeys(names, bound)})
 
         for bound in range(top, max(low, top - _NEARBY), -1):
             if fits(bound):
@@ -179,7 +179,7 @@ class PaddedStep:
             low, top = (middle, top) if fits(middle) else (low, middle)
         return low
 
-    def _refuser(self, sizes: Sizes, bounds: Sizes) -> Node | None:
+    def refuser(self, sizes: Sizes, bounds: Sizes) -> Node | None:
         """A node that would go wrong if the true `sizes` were run at `bounds`."""
         for dim, node in self._pinned.items():
             if dims.substitute(dim, bounds) != dims.substitute(dim, sizes):

@@ -175,9 +175,8 @@ class _Padder:
             is_true = ops.expand_dims(iota_op(size=keys) < self.true.of(keys), 0)
             masks = (functools.reduce(ops.logical_and, masks, is_true),)
         before = [self.true.zeroed(inputs[0]), *inputs[1:first]] if first else []
-        return Node(
-            node.op, [*before, *map(self.true.zeroed, (q, k, v)), *masks], node.attrs
-        ).outputs
+        counted = (self.true.with_true_rows(self.true.zeroed(x)) for x in (q, k))
+        return Node(node.op, [*before, *counted, self.true.zeroed(v), *masks], node.attrs).outputs
 
     def overlap(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         return rebuild(node, (self.true.masked(inputs[0], 0, [node.attrs["axis"]]),))

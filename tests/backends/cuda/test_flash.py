@@ -5,6 +5,7 @@ import pytest
 
 import nbflow as nf
 from nbflow.backends.cuda.codegen.routines import WrittenCall
+from nbflow.compiler.padding.bounds import PaddedStep
 from tests.backends.cuda.test_generated_code import compiles, grids_of, planned
 
 CASES = {  # leading dims, queries, keys, depth, the values' depth, causal, the mask's shape
@@ -56,6 +57,25 @@ def test_a_nan_reaches_the_queries_that_see_it_and_no_other_head(precision):
     spoilt[2, 3, 100:] = True
     with nf.Session("gpu", precision=precision) as session:
         assert np.array_equal(np.isnan(session.run(y, feeds)), spoilt)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("keys", ["time", "other", 384])
+def test_skipping_padded_queries_and_keys_changes_no_result(monkeypatch, keys, causal):
+    monkeypatch.setattr(PaddedStep, "_ladder", lambda _, sizes, *rest: dict.fromkeys(sizes, 384))
+    q, k, v, pull = fed = [nf.placeholder((40, n, 32)) for n in ("time", keys, keys, "time")]
+    y = nf.attention(q + 1, k + 1, v + 1, causal=causal)
+    fetches, rng = [y, *nf.grad(nf.sum(y * pull), [q, k, v])], np.random.default_rng(0)
+    with nf.Session("gpu") as session, nf.Session("reference") as reference:
+        step = session.compile(fetches)
+        for time, other in (2, 2), (1, 129), (16, 383), (17, 32), (128, 33), (129, 1), (384, 200):
+            sizes = {"time": time, "other": other, 384: 384}
+            shapes = ((40, sizes[n], 32) for n in ("time", keys, keys, "time"))
+            feeds = {x: rng.standard_normal(next(shapes), "float32") for x in fed}
+            for got, right in zip(step(feeds), reference.run(fetches, feeds), strict=True):
+                np.testing.assert_allclose(got, right, rtol=1e-4, atol=1e-4, strict=True)
+        assert len(fused(step.prepare(feeds)[0].plan.tasks)) == 3
 
 
 @pytest.mark.gpu

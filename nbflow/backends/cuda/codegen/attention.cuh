@@ -5,7 +5,8 @@
 // cores, whose operands have 11 bits. With `Exact`, each operand is split into two such parts, and
 // three products of parts give 22 bits. It needs compute capability 8.0.
 
-constexpr int TILE_ROWS = 32, STRIP_ROWS = 16, BLOCK_ROWS = STRIP_ROWS * THREADS / WARP;
+// Tiles of 32 rows would run 1% faster, and take half as long again to compile.
+constexpr int TILE_ROWS = 16, STRIP_ROWS = 16, BLOCK_ROWS = STRIP_ROWS * THREADS / WARP;
 
 // How an operand of shape (batch, Heads, Rows, Columns) lies in memory. `head` counts over both.
 template <int Heads, int Rows, int Columns, int64 BatchStride, int64 HeadStride, int64 RowStride>
@@ -153,29 +154,35 @@ DEVICE auto times(const Strip<Depth>& strip, RowTile<Columns>& tile) {
   return product;
 }
 
-// What the kernels of one attention share. `Count` is of all heads in the batch.
-template <int Count, int Queries, int Keys, int Depth, bool Causal, bool Exact, class Mask>
+// What the kernels of one attention share. `Count` is of all heads in the batch. If the queries or
+// the keys are padded, their place says where `sizes` has their true number. If not, it is -1.
+template <int Count, int Queries, int Keys, int Depth, bool Causal, bool Exact, int QueriesPlace,
+          int KeysPlace, class Mask>
 struct Attending {
   static constexpr bool exact = Exact;
   const bool* mask;
   bool own_keys;
   int head, first; // of this block's own rows
+  int queries, keys; // that are not padding
 
   // If it is causal, the blocks with the most to do start first.
-  METHOD Attending(int block, const bool* mask, bool own_keys)
-      : mask(mask), own_keys(own_keys), head(block % Count) {
+  METHOD Attending(int block, const bool* mask, const int64* sizes, bool own_keys)
+      : mask(mask), own_keys(own_keys), head(block % Count),
+        queries(QueriesPlace < 0 ? Queries : sizes[QueriesPlace]),
+        keys(KeysPlace < 0 ? Keys : sizes[KeysPlace]) {
     first = (own_keys ? block / Count : (Queries - 1) / BLOCK_ROWS - block / Count) * BLOCK_ROWS;
   }
 
-  // `for_tiles`, without those that are hidden from this block or this warp.
+  // `for_tiles`, without those that are padding, or hidden from this block or this warp.
   template <class A, class B, class Visit>
   METHOD void for_visible(const float* a, const float* b, Visit visit) const {
     const int warp = first + threadIdx.x / WARP * STRIP_ROWS;
+    const int own_rows = own_keys ? keys : queries, other_rows = own_keys ? queries : keys;
     const int from = Causal && own_keys ? first : 0;
-    const int to = Causal && !own_keys ? minimum(Keys, first + BLOCK_ROWS) : A::rows;
-    for_tiles<A, B>(a, b, head, from, to, [&](int start, auto& x, auto& y) {
-      if (!Causal || (own_keys ? warp < start + TILE_ROWS : start < warp + STRIP_ROWS))
-        visit(start, x, y);
+    const int to = Causal && !own_keys ? minimum(other_rows, first + BLOCK_ROWS) : other_rows;
+    for_tiles<A, B>(a, b, head, from, first < own_rows ? to : 0, [&](int start, auto& x, auto& y) {
+      const bool meet = own_keys ? warp < start + TILE_ROWS : start < warp + STRIP_ROWS;
+      if (warp < own_rows && (meet || !Causal)) visit(start, x, y);
     });
   }
 
@@ -212,8 +219,8 @@ template <class Join> DEVICE float over_row(float x, Join join) {
 // The softmax is taken on the way: when a row's largest score rises, its sums are scaled down.
 template <class Shared, class Q, class K, class V>
 DEVICE void attend(int block, const float* q, const float* k, const float* v, const bool* mask,
-                   float* y, float* lse) {
-  const Shared it(block, mask, false);
+                   const int64* sizes, float* y, float* lse) {
+  const Shared it(block, mask, sizes, false);
   const auto queries = load_strip<Q>(q, it.head, it.first);
   Strip<V::columns> result{};
   float top[] = {-infinity(), -infinity()}, total[] = {0, 0};
@@ -246,11 +253,11 @@ DEVICE void attend(int block, const float* q, const float* k, const float* v, co
 // and v. `g` is the result's gradient, and `mean` is each query's sum of g times the result.
 template <class Shared, class A, class B, class C, class D, class... Values>
 DEVICE void attend_back(int block, const float* a, const float* b, const float* c, const float* d,
-                        const float* lse, const float* mean, const bool* mask, float* of_a,
-                        Values*... of_values) {
+                        const float* lse, const float* mean, const bool* mask, const int64* sizes,
+                        float* of_a, Values*... of_values) {
   constexpr bool OwnKeys = sizeof...(Values);
   constexpr int Queries = OwnKeys ? C::rows : A::rows;
-  const Shared it(block, mask, OwnKeys);
+  const Shared it(block, mask, sizes, OwnKeys);
   const auto scoring = load_strip<A>(a, it.head, it.first);
   const auto pulling = load_strip<B>(b, it.head, it.first);
   Strip<A::columns> first{};

@@ -37,6 +37,10 @@ class Routine(NamedTuple):
     """The types of the other arguments, each of which is passed as 64 bits."""
     blocks: int
     shared_bytes: int
+    header: str = ""
+    """The `.cuh` file that it needs beside the prelude, without its suffix."""
+    callee: str = ""
+    """Names a large function that it calls, and that other routines in its module can share."""
 
 
 class Text:

@@ -19,8 +19,14 @@ _TURN_CHARACTERS = 1_500
 
 _MOST_MODULES = 16
 
-_TEMPLATE_CHARACTERS = {"product": 4_000, "attend": 24_000}
-"""The templates of these routines take as long to compile as so much generated source."""
+_TEMPLATE_CHARACTERS = {"product": 6_000, "attention": 20_000}
+"""A use of these headers takes as long to compile as so much generated source."""
+
+_AGAIN_CHARACTERS = 1_300
+"""The same for a routine whose `callee` the module has already."""
+
+_THRIFT = 3
+"""How much more it counts that a module grows than that it is large, since cores are shared."""
 
 
 class Module(NamedTuple):
@@ -49,22 +55,31 @@ def build(
 def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
     """At most so many modules, which are ready at about the same time."""
 
-    def effort(grid: Grid) -> int:
-        kinds = (routine.name.partition("_")[0] for routine in grid.routines)
-        return len(_generated([grid])) + sum(_TEMPLATE_CHARACTERS.get(kind, 0) for kind in kinds)
+    def effort(grid: Grid, beside: list[Grid]) -> int:
+        """The characters of generated source that would take as long to compile."""
+        compiled = {routine.callee for other in beside for routine in other.routines} - {""}
+        templates = (
+            _AGAIN_CHARACTERS
+            if routine.callee in compiled
+            else _TEMPLATE_CHARACTERS.get(routine.header, 0)
+            for routine in grid.routines
+        )
+        return len(_generated([grid])) + sum(templates)
 
     shares: list[list[Grid]] = [[] for _ in range(most)]
     totals = [turn * _TURN_CHARACTERS for turn in range(most)]
-    for grid in sorted(grids, key=effort, reverse=True):
-        lightest = totals.index(min(totals))
-        shares[lightest].append(grid)
-        totals[lightest] += effort(grid)
+    for grid in sorted(grids, key=lambda grid: effort(grid, []), reverse=True):
+        costs = [effort(grid, share) for share in shares]
+        best = min(range(most), key=lambda n: totals[n] + _THRIFT * costs[n])
+        shares[best].append(grid)
+        totals[best] += costs[best]
     return [share for share in shares if share]
 
 
 def source_of(grids: list[Grid]) -> str:
     """A whole module."""
-    return _prelude() + _generated(grids)
+    needed = {routine.header for grid in grids for routine in grid.routines} - {""}
+    return "".join(map(_header, ["prelude", *sorted(needed)])) + _generated(grids)
 
 
 def _generated(grids: list[Grid]) -> str:
@@ -73,12 +88,8 @@ def _generated(grids: list[Grid]) -> str:
 
 
 @functools.cache
-def _prelude() -> str:
-    folder = resources.files(__package__)
-    return "".join(
-        folder.joinpath(n).read_text("utf-8")
-        for n in ("prelude.cuh", "product.cuh", "segments.cuh", "attention.cuh")
-    )
+def _header(name: str) -> str:
+    return resources.files(__package__).joinpath(f"{name}.cuh").read_text("utf-8")
 
 
 def _cubin(source: str, architecture: int, exact: bool) -> bytes:

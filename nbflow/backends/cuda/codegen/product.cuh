@@ -4,14 +4,16 @@
 // `Size` rows or columns of a factor at `Depth` values of k, on their way through shared memory.
 // They keep the order that they have in global memory, where neighbours are either along k or not.
 // A thread loads `Width` neighbours at a time, and multiplies `Own` of the rows or columns.
-template <class T, int Size_, int Own_, int Depth, bool AlongK, int Width> struct Panel {
-  static constexpr int Size = Size_, Own = Own_, Owners = Size / Own;
+template <class T, int Size_, int Own_, int Depth, bool AlongK_, int Width_> struct Panel {
+  static constexpr int Size = Size_, Own = Own_, Owners = Size / Own, Width = Width_;
+  static constexpr bool AlongK = AlongK_;
   static constexpr int Run = AlongK ? Depth : Size;
   static constexpr int Pitch = Run + 4;  // so that neighbouring runs start in different banks
   static constexpr int Elements = Size * Depth / Run * Pitch;
   static constexpr int Loads = (Size * Depth / Width + THREADS - 1) / THREADS;
 
-  Pack<T, Width> staged[Loads];
+  using Loaded = Pack<T, Width>;
+  Loaded staged[Loads];
 
   template <class Load, class Int> METHOD void fetch(Load load, Int first_k) {
 #pragma unroll
@@ -56,6 +58,19 @@ template <class T, int Size_, int Own_, int Depth, bool AlongK, int Width> struc
   };
 };
 
+// A factor that lies in memory as a plain matrix, from a tile's corner on. Its runs of neighbours
+// are `pitch` apart, and it has `size` more rows or columns. Past its edges it is 0.
+template <class Panel, class Stored> struct Matrix {
+  const Stored* corner;
+  int pitch, size, depth;
+
+  METHOD auto operator()(int place, int k) const {
+    __builtin_assume(__isGlobal(corner));
+    const Stored* from = corner + (Panel::AlongK ? place * pitch + k : k * pitch + place);
+    return place < size && k < depth ? load_pack<Panel::Width>(from) : typename Panel::Loaded{};
+  }
+};
+
 // A small tile needs fewer threads than a block has. They then form several slices, each of which
 // takes its share of k, and `total` adds up the slices in order.
 template <class T, class A, class B, int Depth> struct Tile {
@@ -92,6 +107,16 @@ template <class T, class A, class B, int Depth> struct Tile {
       for (int j = 0; j < B::Own; ++j)
         shared[(slice * A::Size + A::place(down, i)) * Pitch + B::place(across, j)] = sums[i][j];
     __syncthreads();
+  }
+
+  // The same for two `Matrix`es. It has no sizes in it, so a module optimises it once for all its
+  // products with this tile, and each further one compiles in less than half the time.
+  template <class StoredA, class StoredB>
+  static __device__ __noinline__ void multiply_matrices(int depth, const StoredA* a, int a_pitch,
+                                                        int rows, const StoredB* b, int b_pitch,
+                                                        int columns) {
+    multiply((depth + Depth - 1) / Depth, Matrix<A, StoredA>{a, a_pitch, rows, depth},
+             Matrix<B, StoredB>{b, b_pitch, columns, depth});
   }
 
   DEVICE void accumulate(T (&sums)[A::Own][B::Own], const T* stage, int slice, int down, int across) {

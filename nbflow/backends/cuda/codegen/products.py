@@ -5,11 +5,18 @@ from __future__ import annotations
 from nbflow.backends.cuda.codegen.c_text import C_TYPES, THREADS, Routine, call, ceil_div, instance
 from nbflow.backends.cuda.codegen.printer import Printer
 from nbflow.backends.cuda.codegen.tiling import Factor, Matrices, Tile
-from nbflow.compiler.kernels.kernel import Kernel, in_order
+from nbflow.compiler.kernels.kernel import Kernel, hiding_mask, in_order
+from nbflow.compiler.kernels.splitting import joint_stride
 from nbflow.ir.index import count
 
 _SHORT_EPILOGUE = 12
 """A longer one is not unrolled as far, because that takes time to compile."""
+
+_SHARED_FROM = 10**8
+"""Work. A smaller product would feel the 0.1 microseconds that calling shared code takes."""
+
+_SKIPS_FROM = 5 * 10**8
+"""Work. The blocks of a smaller one nearly all run at once, so skipping some would save no time."""
 
 
 def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
@@ -21,15 +28,66 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     first_row = f"({printer.int})(block / {across} % {down}) * {tile.rows}"
     text.define(printer.int, "first_a", first_row)
     text.define(printer.int, "first_b", f"({printer.int})(block % {across}) * {tile.columns}")
-    panels = []
-    for side, factor, size, own in zip("ab", matrices[1:3], tile[:2], tile.own, strict=True):
-        _loader(printer, side, factor, size, tile.depth)
-        panels.append(instance("Panel", kind, size, own, tile.depth, factor.along_k, factor.width))
-    text.line(f"using Product = {instance('Tile', kind, *panels, tile.depth)};")
-    steps = f"({printer.int}){ceil_div(matrices.k, tile.depth)}"
-    text.line(call("Product::multiply", steps, "load_a", "load_b") + ";")
+    panels = [
+        instance("Panel", kind, size, own, tile.depth, factor.along_k, factor.width)
+        for factor, size, own in zip(matrices[1:3], tile[:2], tile.own, strict=True)
+    ]
+    product = instance("Tile", kind, *panels, tile.depth)
+    text.line(f"using Product = {product};")
+    pitches = [_pitch(kernel, factor) for factor in matrices[1:3]]
+    plain = all(pitches) and printer.int == "int" and kernel.work > _SHARED_FROM
+    with text.when(_is_needed(printer, matrices, tile)):
+        if plain:
+            _multiply_matrices(printer, matrices, pitches)
+        else:
+            _multiply(printer, matrices, tile)
     _epilogue(printer, matrices, tile)
-    return printer.finish("product", batches * down * across, tile.shared_bytes(matrices))
+    routine = printer.finish("product", batches * down * across, tile.shared_bytes(matrices))
+    return routine._replace(header="product", callee=product * plain)
+
+
+def _is_needed(printer: Printer, matrices: Matrices, tile: Tile) -> list[str]:
+    """The test that a mask does not hide all of the tile's results, where one might."""
+    text, kernel, rows, columns = printer.text, printer.kernel, matrices.a.axes, matrices.b.axes
+    mask = hiding_mask(kernel) if kernel.work > _SKIPS_FROM else None
+    if mask is None or not any(kernel.varies[mask].isdisjoint(axes) for axes in (rows, columns)):
+        return []
+    with text.block("const auto is_true = [=](int place)", "};"):
+        for side, axes, size in zip("ab", (rows, columns), tile[:2], strict=True):
+            text.define(printer.int, side, f"first_{side} + place % {size}")
+            printer.locate(axes, side)
+        printer.run(in_order([mask]))
+        text.line(f"return {printer.names[mask]};")
+    return ["__syncthreads_or(is_true(threadIdx.x))"]
+
+
+def _pitch(kernel: Kernel, factor: Factor) -> int | None:
+    """How far apart a factor's runs of neighbours are, if it lies in memory as a plain matrix."""
+    if factor.value.op != "load" or factor.value.args:
+        return None
+    along, apart = (
+        joint_stride(factor.value.payload.address, x) for x in (factor.axes, kernel.inner)
+    )
+    if factor.along_k:
+        along, apart = apart, along
+    return apart if along == 1 else None
+
+
+def _multiply_matrices(printer: Printer, matrices: Matrices, pitches: list[int | None]) -> None:
+    arguments: list[object] = []
+    printer.locate(printer.kernel.inner, "0")
+    for side, factor, pitch in zip("ab", matrices[1:3], pitches, strict=True):
+        printer.locate(factor.axes, f"first_{side}")
+        left = f"{count(factor.axes)} - first_{side}"
+        arguments += [f"&{printer.element(factor.value)}", pitch, left]
+    printer.text.line(call("Product::multiply_matrices", matrices.k, *arguments) + ";")
+
+
+def _multiply(printer: Printer, matrices: Matrices, tile: Tile) -> None:
+    for side, factor, size in zip("ab", matrices[1:3], tile[:2], strict=True):
+        _loader(printer, side, factor, size, tile.depth)
+    steps = f"({printer.int}){ceil_div(matrices.k, tile.depth)}"
+    printer.text.line(call("Product::multiply", steps, "load_a", "load_b") + ";")
 
 
 def _loader(printer: Printer, side: str, factor: Factor, size: int, depth: int) -> None:

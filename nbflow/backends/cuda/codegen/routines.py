@@ -57,6 +57,7 @@ class WrittenCall(Task):
 
 
 def written_call(
+    header: str,
     part_of: Task,
     template: str,
     sizes: Sequence[int | str],
@@ -65,13 +66,13 @@ def written_call(
     blocks: int,
     shared_bytes: int = 0,
 ) -> WrittenCall:
-    """`template<sizes>(block, inputs..., outputs...)` as a task."""
+    """`template<sizes>(block, inputs..., outputs...)` from a `.cuh` file, as a task."""
     operands = [Strided.whole(x) if isinstance(x, Buffer) else x for x in (*inputs, *outputs)]
     parameters = {f"b{n}": f"{C_TYPES[x.buffer.dtype]}*" for n, x in enumerate(operands)}
     pointers = (f"b{n} + {x.offset}" for n, x in enumerate(operands))
     text, buffers = Text(), [x.buffer for x in operands]
     text.line(c_text.call(c_text.instance(template, *sizes), "block", *pointers) + ";")
-    routine = text.routine(template, parameters, blocks, shared_bytes)
+    routine = text.routine(template, parameters, blocks, shared_bytes)._replace(header=header)
     return WrittenCall(
         part_of.device, part_of.nodes, routine, buffers[: len(inputs)], buffers[len(inputs) :]
     )

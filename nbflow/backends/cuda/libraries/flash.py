@@ -18,11 +18,12 @@ from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardw
 from nbflow.backends.cuda.libraries.heads import Operands, by_heads, by_time, from_time
 from nbflow.compiler.buffers import Strided
 from nbflow.compiler.libraries import Form
+from nbflow.compiler.padding.masks import true_rows_of
 from nbflow.compiler.tasks import LibraryCall, Task
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.types import FLOAT32, Type
 
-_BLOCK_ROWS, _TILE_ROWS = 128, 32
+_BLOCK_ROWS, _TILE_ROWS = 128, 16
 """As in `attention.cuh`."""
 
 _DEEPEST, _SHORTEST = 64, 256
@@ -42,30 +43,34 @@ def by_flash(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     if not fills or shorter < _SHORTEST or max(x.sizes[3] for x in heads) > _DEEPEST:
         return None
     mask = found.mask_by_heads() if found.masks else ops.constant([[[[True]]]])
-    settings = found.causal, hardware.precision == "float32"
+    true_sizes, places = true_rows_of(found.q, found.k)
+    settings = found.causal, hardware.precision == "float32", places
     if found.forward:
-        function = Flash((*[_HEADS] * 3, _PLAIN), (_PLAIN,) * 2, 4 * found.work, *settings)
+        function = Flash((*[_HEADS] * 3, *[_PLAIN] * 2), (_PLAIN,) * 2, 4 * found.work, *settings)
         results = [by_time(by_heads(node.outputs[0])), Type(rows, FLOAT32)]
-        y, lse = function.of(*heads, mask, results=results)
+        y, lse = function.of(*heads, mask, true_sizes, results=results)
         return from_time(y, node.outputs[0]), lse.reshape(found.q.shape[:-1])
     inputs: Any = node.inputs
     g, y, lse = inputs[:3]
     sums = (x.reshape(rows) for x in (lse, ops.sum(g * y, -1)))
-    forms = (*[_HEADS] * 4, *[_PLAIN] * 3), (_PLAIN,) * 3
+    forms = (*[_HEADS] * 4, *[_PLAIN] * 4), (_PLAIN,) * 3
     function = FlashGradient(*forms, 14 * found.work, *settings)
-    shares = function.of(*heads, by_heads(g), *sums, mask, results=list(map(by_time, heads)))
+    operands = *heads, by_heads(g), *sums, mask, true_sizes
+    shares = function.of(*operands, results=list(map(by_time, heads)))
     return list(map(from_time, shares, node.outputs))
 
 
 @dataclass(frozen=True)
 class Flash(CudaFunction):
-    """`(q, k, v, mask)` to the result and each query's log-sum-exp."""
+    """`(q, k, v, mask, true_sizes)` to the result and each query's log-sum-exp."""
 
     name, library = "attention", "nbflow"
 
     causal: bool
     exact: bool
     """Whether products keep 22 bits of their operands. If not, they keep the 11 of tf32."""
+    places: tuple[int, ...]
+    """Where `true_sizes` has the numbers of queries and of keys, or -1 if they are not padded."""
 
     def tasks(self, call: LibraryCall, handles: Handles | None) -> Sequence[Task]:
         return [self._task(call, "attend", call.inputs[:3], [], call.outputs)]
@@ -79,26 +84,31 @@ class Flash(CudaFunction):
         outputs: list[Strided],
     ) -> Task:
         """One kernel, whose blocks share out the rows of `heads[0]`."""
-        q, k, v, *_, mask = call.inputs
+        q, k, v, *_, mask, true_sizes = call.inputs
         count, pitch = math.prod(q.shape[:2]), (q.shape[3] | 8) + (v.shape[3] | 8)
         sizes = count, q.shape[2], k.shape[2], q.shape[3], self.causal, self.exact
-        shared = instance("Attending", *sizes, _layout(mask, q))
+        shared = instance("Attending", *sizes, *self.places, _layout(mask, q))
         arguments = [shared, *(_layout(x, q) for x in heads)]
         blocks = count * ceil_div(heads[0].shape[2], _BLOCK_ROWS)
-        inputs, two_tiles = [*heads, *sums, mask], 2 * _TILE_ROWS * pitch * FLOAT32.itemsize
-        task = written_call(call, kernel, arguments, inputs, outputs, blocks, two_tiles)
+        inputs, two_tiles = (
+            [*heads, *sums, mask, true_sizes],
+            2 * _TILE_ROWS * pitch * FLOAT32.itemsize,
+        )
+        task = written_call(
+            "attention", call, kernel, arguments, inputs, outputs, blocks, two_tiles
+        )
         task.operations = self.work * len(outputs) // len(call.outputs)
         return task
 
 
 @dataclass(frozen=True)
 class FlashGradient(Flash):
-    """`(q, k, v, g, log-sum-exp, sum(g * result), mask)` to the gradients of the first three."""
+    """`(q, k, v, g, log-sum-exp, sum(g * result), mask, true_sizes)` to three gradients."""
 
     name = "attention_gradient"
 
     def tasks(self, call: LibraryCall, handles: Handles | None) -> Sequence[Task]:
-        q, k, v, g, *sums, _ = call.inputs
+        q, k, v, g, *sums, _, _ = call.inputs
         return [
             self._task(call, "attend_back", [k, v, q, g], sums, call.outputs[1:]),
             self._task(call, "attend_back", [q, g, k, v], sums, call.outputs[:1]),

@@ -6,6 +6,7 @@ loop. A sort is shared by all the scatters with the same ids. The kernels are in
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ _DIGIT_BITS, _CHUNK = 8, 512
 """As in `segments.cuh`: a pass of the sort orders by one digit, and a warp takes a chunk of ids."""
 
 _PLAIN, _EITHER = Form(), Form(narrow=None)
+
+_call = functools.partial(written_call, "segments")
 
 
 def by_sorting(node: Node, hardware: Hardware) -> Sequence[Value] | None:
@@ -87,8 +90,8 @@ class SortRows(CudaFunction):
             totals, new_keys = scratch(digits), scratch(count)
             new_places = order if shift == shifts[-1] else scratch(count)
             tasks += [
-                written_call(call, "count_digits", sizes, [keys], [counts], blocks, shared),
-                written_call(
+                _call(call, "count_digits", sizes, [keys], [counts], blocks, shared),
+                _call(
                     call,
                     "sum_counts",
                     [count],
@@ -96,7 +99,7 @@ class SortRows(CudaFunction):
                     [before, totals],
                     digits * WARP // THREADS,
                 ),
-                written_call(
+                _call(
                     call,
                     "place_by_digit",
                     sizes,
@@ -110,7 +113,7 @@ class SortRows(CudaFunction):
         blocks = ceil_div(height + 1, THREADS)
         return [
             *tasks,
-            written_call(call, "find_starts", [count, height], [keys], [starts], blocks),
+            _call(call, "find_starts", [count, height], [keys], [starts], blocks),
         ]
 
 
@@ -125,4 +128,4 @@ class SegmentSum(CudaFunction):
         together = 4 if width % 4 == 0 else 1
         sizes = height, width, call.inputs[0].shape[0], together
         blocks = ceil_div(height * width // together, THREADS)
-        return [written_call(call, "sum_segments", sizes, call.inputs, call.outputs, blocks)]
+        return [_call(call, "sum_segments", sizes, call.inputs, call.outputs, blocks)]
