@@ -1,4 +1,4 @@
-"""The small workloads' step, start and `evaluate`, over the release's. It needs git's history."""
+"""The small workloads' step, start, `evaluate` and `run`, over the release's in git's history."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from benchmarks.report import check
 
 RELEASE, ROUNDS = "426073a", 7
 ROOT = Path(__file__).parents[1]
-MEASURES = "step", "start", "evaluate"
+MEASURES = "step", "start", "evaluate", "run"
 
 MEASURE = """
 import sys, time, timeit
@@ -44,13 +44,16 @@ step = each(steps)
 loss, arrays = graph(name, given)
 trainer = nf.Trainer(loss, nf.optim.Adam(1e-3), session=model.session)
 trainer.evaluate(arrays)
-print([step, start, each(lambda count: [trainer.evaluate(arrays) for _ in range(count)])])
+evaluate = each(lambda count: [trainer.evaluate(arrays) for _ in range(count)])
+model.session.run(loss, arrays)
+run = each(lambda count: [model.session.run(loss, arrays) for _ in range(count)])
+print([step, start, evaluate, run])
 """
 """It runs in either tree, so it uses only what both have."""
 
 
 def _seconds(tree, name, device):
-    """Of a step, to the first step with an empty cache, and of `evaluate` on one batch."""
+    """Of a step, to the first step with an empty cache, and of `evaluate` and `run` on a batch."""
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-c", MEASURE, name, device]
         environment = os.environ | {"NBFLOW_CACHE": empty}

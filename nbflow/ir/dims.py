@@ -29,7 +29,9 @@ class _Call(NamedTuple):
 
 
 _Monomial: TypeAlias = tuple[str | _Call, ...]
-_UNNAMED = "?"
+UNNAMED = "?"
+"""Starts the symbol of a dim that was given as `None`."""
+
 _unnamed_count = itertools.count()
 
 
@@ -110,7 +112,7 @@ class Size:
         if isinstance(other, Size):
             return self.terms == other.terms
         name = self.symbol
-        return name is not None and other == (None if name.startswith(_UNNAMED) else name)
+        return name is not None and other == (None if name.startswith(UNNAMED) else name)
 
     def __hash__(self) -> int:
         return hash(self.symbol or frozenset(self.terms.items()))
@@ -118,7 +120,7 @@ class Size:
     def __repr__(self) -> str:
         parts = []
         for factors, count in sorted(self.terms.items(), key=lambda term: -len(term[0])):
-            names = ["None" if str(f).startswith(_UNNAMED) else str(f) for f in factors]
+            names = ["None" if str(f).startswith(UNNAMED) else str(f) for f in factors]
             parts.append("*".join(names if count == 1 and names else [str(count), *names]))
         return " + ".join(parts).replace("+ -", "- ")
 
@@ -132,7 +134,7 @@ def as_dim(dim: Any) -> Dim:
     if isinstance(dim, Size):
         return dim
     if dim is None:
-        dim = f"{_UNNAMED}{next(_unnamed_count)}"
+        dim = f"{UNNAMED}{next(_unnamed_count)}"
     if isinstance(dim, str):
         return Size({(dim,): 1})
     try:

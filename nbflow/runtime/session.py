@@ -110,7 +110,8 @@ class Session:
         def compiled() -> Step:
             return self.compile(fetches, updates=updates, training=training)
 
-        leaves, structure = trees.flatten(fetches)
+        alone = isinstance(fetches, Value)  # the usual case, and a quicker one
+        leaves, structure = ([fetches], ...) if alone else trees.flatten(fetches)
         if updates is not None:
             is_mapping = isinstance(updates, (dict, Mapping))  # the first test is quicker
             leaves += [*updates, *updates.values()] if is_mapping else [updates]

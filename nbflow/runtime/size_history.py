@@ -210,10 +210,13 @@ class FitHistory(SizeHistory):
 def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) -> list[str]:
     """The symbols that seem to count the rows of a batch. A wrong answer only costs time.
 
-    They lead the feeds and have one size. A dim that is looped over or indexed by data, such as
-    time or a graph's nodes, is dearer to mask.
+    Unless one is called "batch", they lead the feeds and have one size. A dim that is looped over
+    or indexed by data, such as time or a graph's nodes, is dearer to mask.
     """
     leading = _leading(fed)
+    if "batch" in sizes:
+        unnamed = (name for name in leading if name.startswith(dims.UNNAMED))
+        return ["batch", *(name for name in unnamed if sizes[name] == sizes["batch"])]
     if len({sizes[name] for name in leading}) != 1:
         return []
     for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):

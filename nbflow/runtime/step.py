@@ -197,16 +197,17 @@ class Step:
                     f"The keys of feeds are tensors, but one is {tensor!r}. Write {{x: array}}, "
                     "with the placeholder itself as the key."
                 )
-            if type(given) is not Resident:
-                if type(given) is not np.ndarray and hasattr(given, "iloc"):
+            if type(given) is np.ndarray and given.dtype is tensor.dtype:
+                data.append(given)
+            elif type(given) is Resident:
+                data.append(resident := converted(self.context, given, tensor))
+                if resident.nbytes > IN_PLACE_BYTES:
+                    in_place[tensor] = resident.variable
+            else:
+                if hasattr(given, "iloc"):
                     named = True
                     warn_if_reordered(tensor, given)
                 data.append(as_feed(tensor, given))
-                continue
-            resident = converted(self.context, given, tensor)
-            data.append(resident)
-            if resident.nbytes > IN_PLACE_BYTES:
-                in_place[tensor] = resident.variable
         if named:
             warn_if_misaligned(feeds)
         fed = tuple(feeds)

@@ -23,6 +23,27 @@ def small_bounds(monkeypatch):
     monkeypatch.setattr(bounds, "_FINER", ())
 
 
+@pytest.fixture
+def waste_by_rows(monkeypatch):
+    """Each padded row wastes 1/1024 of a compilation in a run."""
+
+    def waste(self, sizes, bounds):
+        return (bounds["n"] - sizes["n"]) / 1024
+
+    monkeypatch.setattr(bounds.PaddedStep, "waste", waste)
+
+
+def bound_of(step, x, n):
+    return step.prepare({x: np.ones((1, n))})[2].bounds["n"]
+
+
+def with_limit(backend, megabytes):
+    limit = nf.VirtualDevices([megabytes])
+    if backend == "cpu":
+        return nf.DeviceConfig(cpu=limit)
+    return nf.DeviceConfig(gpus=[limit], visible_gpus=[0])
+
+
 def rows(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype("float32")
 
@@ -112,15 +133,46 @@ def test_the_plans_of_a_step_share_their_temporaries(session, small_bounds):
     assert results[:2] == results[2:] and device.cached_bytes < 1.1 * alone
 
 
+@pytest.mark.usefixtures("small_bounds", "waste_by_rows")
+@pytest.mark.parametrize(("lent", "calls", "runs"), [(32, 256, 64), (64, 1, 3), (256, 1, 0)])
+def test_a_larger_plan_is_borrowed_until_that_has_wasted_enough(session, lent, calls, runs):
+    """That is a whole compilation, or in a step's first calls an eighth of one."""
+    x = nf.placeholder((1, "n"))
+    step = session.compile(nf.mean(x))
+    step({x: np.ones((1, 3))})
+    assert {bound_of(step, x, lent - n % 16) for n in range(calls)} == {lent}
+    found = [bound_of(step, x, 9 + n % 8) for n in range(70)]
+    assert found[:runs] == [lent] * runs and set(found[runs:]) == {16}
+
+
+@pytest.mark.usefixtures("small_bounds")
+def test_a_borrowed_plan_gives_the_true_result_but_a_fit_borrows_none(session, compiled):
+    x = nf.placeholder((1, "n"))
+    for in_fit in False, True:
+        step = session.compile(nf.mean(x))
+        step.sizes = FitHistory([x], short=False) if in_fit else step.sizes
+        for n in 3, 60, 9, 2:
+            assert step({x: [np.arange(n)]}) == pytest.approx((n - 1) / 2)
+    assert [n for _, n in compiled] == [3, 64, 3, 64, 16, 4]
+
+
+@pytest.mark.usefixtures("small_bounds")
+@pytest.mark.parametrize("fitted", [False, True])
+def test_a_plan_that_has_no_room_is_not_lent(backend, compiled, fitted):
+    x = nf.placeholder((100, "n"))
+    with nf.Session(backend, with_limit(backend, 2)) as session:
+        step, ballast = session.compile(-x), []
+        for n in 5, 1025, 300:
+            if not ballast and n == (300 if fitted else 1025):
+                session.release()
+                ballast.append(session.put(np.ones(200_000, "float32")))
+            np.testing.assert_array_equal(step({x: rows(100, n)}), -rows(100, n))
+        assert compiled[-1] == (100, 512)
+
+
 def test_a_bound_that_does_not_fit_gives_way_to_an_exact_plan(backend, compiled):
-    limit = nf.VirtualDevices([1])
-    config = (
-        nf.DeviceConfig(cpu=limit)
-        if backend == "cpu"
-        else nf.DeviceConfig(gpus=[limit], visible_gpus=[0])
-    )
     x = nf.placeholder(("n", 100))
-    with nf.Session(backend, config) as session:
+    with nf.Session(backend, with_limit(backend, 1)) as session:
         step = session.compile(-x)
         for n in (5, 1290):
             np.testing.assert_array_equal(step({x: rows(n, 100)}), -rows(n, 100))
@@ -186,6 +238,16 @@ def test_picking_from_each_row_does_not_cost_a_short_batch_a_plan(session, compi
         wanted = pytest.approx(data[np.arange(n), ids].mean(), abs=1e-6)
         assert session.run(picked, {x: data, y: ids}) == wanted
     assert compiled == [(16, 3)]
+
+
+def test_a_dim_called_batch_is_masked_wherever_it_is_and_however_it_is_used(session, compiled):
+    x, order = nf.placeholder(("time", "batch")), nf.placeholder((None,), "int64")
+    mixed = nf.mean(x * x[:, order]) + nf.scan(lambda h, row: (h / 2 + row, h), x[:, 0], x.T)[0]
+    reference = nf.Session("reference")
+    for n in 16, 5, 16:
+        feeds = {x: rows(3, n), order: np.arange(n)[::-1]}
+        np.testing.assert_allclose(session.run(mixed, feeds), reference.run(mixed, feeds), 1e-5)
+    assert compiled == [(3, 16)]
 
 
 def test_a_smaller_size_that_is_no_mere_last_batch_gets_an_exact_plan(session, compiled):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.backends.host_memory import HostMemory
 from tests.interrupting import press_ctrl_c
 from tests.train.models import ROWS, Model, arrays, assert_same_run, plain_run
 from tests.train.test_data import pairs
@@ -144,3 +145,19 @@ def test_frames_are_matched_by_their_columns_after_a_load_too(tmp_path):
         second.trainer.evaluate(second.fed(frame.rename(columns={"a": "z"}), Y))
     with pytest.warns(UserWarning, match="same index in different orders"):
         second.fit(second.fed(frame, (frame["a"] > 0)[::-1]))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_single_batch_is_sent_to_the_device_once(accumulate, monkeypatch):
+    sent, upload = [], HostMemory.upload
+
+    def counting(self, target, source):
+        sent.append(target.shape)
+        upload(self, target, source)
+
+    monkeypatch.setattr(HostMemory, "upload", counting)
+    x, session = nf.placeholder(("batch", 7)), nf.Session("cpu")
+    loss = nf.variable(1.0) * nf.mean(x)
+    trainer = nf.Trainer(loss, nf.optim.SGD(0.1), session=session, accumulate=accumulate)
+    trainer.fit({x: np.ones((9, 7))}, batch_size=9, epochs=5)
+    assert sent.count((9, 7)) == 1

@@ -196,7 +196,8 @@ class Table:
             at += 8 * len(words)
             if chunks > 1:
                 pool.start()
-        call = functools.partial(_function("run", 3), table.ctypes.data, len(table), pool.address)
+        converted = map(ctypes.c_int64, (table.ctypes.data, len(table), pool.address))
+        call = functools.partial(_function("run", 3), *converted)  # ints would double a call's time
         vars(call)["needs"] = args, table, kernels, pool  # it knows only their addresses
         if not long:
             return call

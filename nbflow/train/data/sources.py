@@ -287,7 +287,8 @@ class Grouped(Source):
     ) -> None:
         if isinstance(data, Table) and any(isinstance(c, Resident) for c in data.columns.values()):
             data = Table({x: _on_host(session, x, column) for x, column in data.columns.items()})
-        self._source, self._count = open_source(session, data, whole, size, copy=False), count
+        single = not (isinstance(data, Table) and size and size < data.rows)
+        self._source, self._count = open_source(session, data, whole, size, copy=single), count
         super().__init__(session, self._source.table, whole)
         self.iterated, self.usual_size = self._source.iterated, self._source.usual_size
         self._note_length()

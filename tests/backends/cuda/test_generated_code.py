@@ -177,3 +177,22 @@ def test_a_tile_is_no_deeper_than_a_product_of_32():
     a, b = nf.placeholder((1024, 32)), nf.placeholder((32, 32))
     (product,) = plan_of([a, b], [a @ b]).tasks
     assert choose_tile(as_matrices(product.kernel), MULTIPROCESSORS).depth <= 32
+
+
+def test_like_products_share_the_code_of_their_loop_and_a_module():
+    pytest.importorskip("cuda.bindings")
+    from nbflow.backends.cuda.codegen import nvrtc
+
+    x, w = nf.placeholder((8192, 128)), nf.variable(np.ones((128, 128), "float32"))
+    grids = grids_of(*planned([x], [nf.exp(nf.relu(x @ w) @ w)]))
+    assert len(grids) == 2 and len({grid.routines[0].callee for grid in grids} - {""}) == 1
+    assert len(nvrtc.build(grids, 90, cores=16)) == 1
+
+
+@pytest.mark.parametrize(
+    ("k", "dtype", "expected"),
+    [(128, "float32", False), (256, "float32", True), (128, "float64", True)],
+)
+def test_a_narrow_float32_product_has_to_be_larger_for_cublas(k, dtype, expected):
+    x, w = nf.placeholder((16384, k), dtype), nf.placeholder((k, 512), dtype)
+    assert any(isinstance(task, LibraryCall) for task in planned([x, w], [x @ w])[0]) == expected

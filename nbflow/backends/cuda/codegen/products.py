@@ -42,7 +42,9 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
         else:
             _multiply(printer, matrices, tile)
     _epilogue(printer, matrices, tile)
-    routine = printer.finish("product", batches * down * across, tile.shared_bytes(matrices))
+    routine = printer.finish(
+        "product", batches * down * across, tile.shared_bytes(matrices.staging)
+    )
     return routine._replace(header="product", callee=product * plain)
 
 

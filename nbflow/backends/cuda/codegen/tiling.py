@@ -6,8 +6,8 @@ rows are positions in the image, and whose k runs over the window and the channe
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from nbflow.backends.cuda.codegen.c_text import THREADS, ceil_div, power_of_two
@@ -16,7 +16,6 @@ from nbflow.compiler.kernels.loops import step
 from nbflow.compiler.kernels.splitting import product_axes
 from nbflow.ir.index import Axis, count
 from nbflow.ir.scalar import Scalar
-from nbflow.support.lru import recall
 
 _SIZES = (16, 32, 64, 128)
 _STAGE_BYTES = 16 * 1024
@@ -28,10 +27,6 @@ _SHALLOW = 32
 # In cycles.
 _LOAD_LATENCY = 700
 _EXTRA_LAUNCH = 4000
-
-_MOST_KINDS = 256
-_fitting: dict[Hashable, list[Tile]] = {}
-"""The candidates for each kind of product."""
 
 
 class Factor(NamedTuple):
@@ -47,6 +42,13 @@ class Factor(NamedTuple):
     """How many of them can be loaded at once."""
 
 
+class Staging(NamedTuple):
+    """What decides how much shared memory a tile needs."""
+
+    itemsize: int
+    along_k: tuple[bool, bool]
+
+
 class Matrices(NamedTuple):
     """For each position on `batch`, `a` gives the rows of the result and `b` its columns."""
 
@@ -54,6 +56,10 @@ class Matrices(NamedTuple):
     a: Factor
     b: Factor
     k: int
+
+    @property
+    def staging(self) -> Staging:
+        return Staging(self.a.value.dtype.itemsize, (self.a.along_k, self.b.along_k))
 
 
 class Tile(NamedTuple):
@@ -79,13 +85,13 @@ class Tile(NamedTuple):
         down, across = ceil_div(count(a.axes), self.rows), ceil_div(count(b.axes), self.columns)
         return count(batch), down, across
 
-    def shared_bytes(self, matrices: Matrices) -> int:
+    def shared_bytes(self, staging: Staging) -> int:
         panels = sum(
-            size * self.depth + 4 * (size if factor.along_k else self.depth)
-            for size, factor in ((self.rows, matrices.a), (self.columns, matrices.b))
+            size * self.depth + 4 * (size if along_k else self.depth)
+            for size, along_k in zip(self[:2], staging.along_k, strict=True)
         )
         sums = self.slices * self.rows * (self.columns + 4)
-        return max(2 * panels, sums) * matrices.a.value.dtype.itemsize
+        return max(2 * panels, sums) * staging.itemsize
 
 
 def as_matrices(kernel: Kernel) -> Matrices | None:
@@ -106,9 +112,8 @@ def as_matrices(kernel: Kernel) -> Matrices | None:
 def choose_tile(matrices: Matrices, multiprocessors: int) -> Tile:
     """The candidate with the lowest estimated cost, but for those that are far deeper than k."""
     needed = max(_SHALLOW, power_of_two(matrices.k))
-    kind = matrices.a.value.dtype, matrices.a.along_k, matrices.b.along_k, power_of_two(matrices.k)
     return min(
-        recall(_fitting, kind, lambda: list(_candidates(matrices)), _MOST_KINDS),
+        _candidates(matrices.staging, power_of_two(matrices.k)),
         key=lambda tile: (tile.depth > needed, _cycles(matrices, tile, multiprocessors)),
     )
 
@@ -139,17 +144,17 @@ def _factor(kernel: Kernel, value: Scalar, axes: list[Axis]) -> Factor:
     return Factor(value, axes, along_k, step(address, axis), _PACK if packed else 1)
 
 
-def _candidates(matrices: Matrices) -> Iterator[Tile]:
-    itemsize = matrices.a.value.dtype.itemsize
+@functools.cache
+def _candidates(staging: Staging, k: int) -> list[Tile]:
+    itemsize, tiles = staging.itemsize, []
     for rows, columns in itertools.product(_SIZES, _SIZES):
         tile = Tile(rows, columns)
         if rows * columns * itemsize <= 2 * _STAGE_BYTES and max(rows, columns) <= 4 * min(
             tile[:2]
         ):
             deepest = power_of_two(_STAGE_BYTES // itemsize // (rows + columns) + 1) // 2
-            depth = max(4 * tile.slices, min(deepest, power_of_two(matrices.k)))
-            if tile._replace(depth=depth).shared_bytes(matrices) <= 48 * 1024:
-                yield tile._replace(depth=depth)
+            tiles.append(tile._replace(depth=max(4 * tile.slices, min(deepest, k))))
+    return [tile for tile in tiles if tile.shared_bytes(staging) <= 48 * 1024]
 
 
 def _cycles(matrices: Matrices, tile: Tile, multiprocessors: int) -> float:

@@ -53,8 +53,8 @@ def by_flash(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     inputs: Any = node.inputs
     g, y, lse = inputs[:3]
     sums = (x.reshape(rows) for x in (lse, ops.sum(g * y, -1)))
-    forms = (*[_HEADS] * 4, *[_PLAIN] * 4), (_PLAIN,) * 3
-    function = FlashGradient(*forms, 14 * found.work, *settings)
+    forms = *[_HEADS] * 4, *[_PLAIN] * 4
+    function = FlashGradient(forms, (_PLAIN,) * 3, 14 * found.work, *settings)
     operands = *heads, by_heads(g), *sums, mask, true_sizes
     shares = function.of(*operands, results=list(map(by_time, heads)))
     return list(map(from_time, shares, node.outputs))
