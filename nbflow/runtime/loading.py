@@ -48,10 +48,9 @@ def load_route(
                 )
         else:
             history.withdraw({**route.sizes, **route.padding.bounds})
-            if route.loan:
-                route = subgraph.route(shapes, history, context.setup)
-                if program := subgraph.programs.get(route.key):
-                    return program, route
+            if (smaller := subgraph.route(shapes, history, context.setup)).key != route.key:
+                if program := subgraph.programs.get(smaller.key):
+                    return program, smaller
                 return load_route(context, subgraph, shapes, history, advise=advise)
             reason = f"for each size of {names}, because it has no room to pad.\nRaise the limit."
             route = subgraph.routes[shapes] = route._replace(key=shapes, padding=None)

@@ -69,6 +69,8 @@ class SizeHistory:
         self._exact: list[Sizes] = []
         self._planned = deque[Sizes](maxlen=_MOST_LENDERS)
         """The latest bounds to get a plan, each with the sizes that are not padded."""
+        self.too_large = deque[Sizes](maxlen=_MOST_LENDERS)
+        """The latest of those for which there was no room."""
         self._debts = defaultdict[Hashable, float](float)
 
     def padding(self, sizes: Sizes, guessed: Sequence[str] = ()) -> dict[str, int | None]:
@@ -100,7 +102,8 @@ class SizeHistory:
         loan = min(loans, key=lambda loan: loan.waste, default=None)
         if loan and loan.waste < _LEAST_DEBT:
             return loan
-        self._planned.append(bounds)
+        if bounds not in self.too_large:
+            self._planned.append(bounds)
         return None
 
     def charge(self, loan: Loan) -> None:
@@ -112,9 +115,11 @@ class SizeHistory:
             self.version = object()
 
     def withdraw(self, bounds: Sizes) -> None:
-        """Take note that there is no room for the plan of `bounds`, so that it is not lent."""
+        """Take note that there is no room for the plan of `bounds`."""
         if bounds in self._planned:
             self._planned.remove(bounds)
+        if bounds not in self.too_large:
+            self.too_large.append(bounds)
 
     def counts(self, sizes: Sizes) -> bool:
         """Whether padded runs at `sizes` have to be told to `count`."""

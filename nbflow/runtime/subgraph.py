@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from nbflow.compiler.padding.bounds import PaddedStep
+from nbflow.compiler.padding.bounds import COSTS, PaddedStep
 from nbflow.compiler.passes import specialise
 from nbflow.compiler.plan import Plan, make_plan
 from nbflow.compiler.sizes import Sizes, all_nodes, dynamic_dims, require_possible
@@ -89,14 +89,9 @@ class Subgraph:
             self._batch = batch_symbols(self.fed, sizes, self.graph.results)
         symbols = history.padding(sizes, self._batch or ())
         route = Route(history.version, sizes, shapes)
-        varying = {name: size for name, size in sizes.items() if name in symbols and size}
-        if varying and setup.backend != "reference":
-            fixed = {name: size for name, size in sizes.items() if name not in varying}
-            with collector_paused():
-                build = partial(PaddedStep, self.graph, self._implied, fixed, setup.default[:3])
-                step = recall(self._padded, tuple(fixed.items()), build, _MOST_PADDED)
-            if step.allows(varying):  # if not, the exact plan has the error
-                route = _padded(route, step, fixed, symbols, history)
+        symbols = {name: bound for name, bound in symbols.items() if sizes[name]}
+        if symbols and setup.backend != "reference":
+            route = self._padded_route(route, symbols, history, kind=setup.default[:3])
         if len(self.routes) >= _MOST_ROUTES:
             self.routes.clear()
         self.routes[shapes] = route
@@ -116,6 +111,39 @@ class Subgraph:
     def padded_plan(self, padding: Padding, setup: Setup) -> Plan:
         """The plan for all sizes up to the bounds of `padding`."""
         return self._plan(padding.step.graph, padding.step.compiled_at(padding.bounds), setup)
+
+    def _padded_route(
+        self, exact: Route, symbols: Mapping[str, int | None], history: SizeHistory, kind: str
+    ) -> Route:
+        """The route that pads `symbols`, some of which have a settled bound, or else `exact`."""
+        sizes, loan = exact.sizes, None
+        varying = {name: size for name, size in sizes.items() if name in symbols}
+        fixed = {name: size for name, size in sizes.items() if name not in symbols}
+        settled = {name: bound for name, bound in symbols.items() if bound}
+        skipped = frozenset(varying.keys() - settled.keys() if COSTS[kind].skips else ())
+        form = tuple(fixed.items()), skipped
+        with collector_paused():
+            build = partial(PaddedStep, self.graph, self._implied, fixed, kind, skipped)
+            step = recall(self._padded, form, build, _MOST_PADDED)
+        if not step.allows(varying):  # the exact plan has the error
+            return exact
+        bounds, obstacle = step.bounds(varying, settled, history.usual)
+        if {**fixed, **bounds} in history.too_large:
+            bounds, obstacle = step.bounds(varying, settled, history.usual, shares=False)
+        if obstacle and bounds == varying:
+            return exact._replace(obstacle=obstacle)
+
+        def waste(other: Sizes) -> float:
+            larger = {name: other[name] for name in bounds}
+            suits = fixed.items() <= other.items() and not step.refuser(varying, larger)
+            return step.waste(bounds, larger) if suits else math.inf
+
+        if settled.keys() != varying.keys() and (
+            loan := history.borrow({**fixed, **bounds}, waste)
+        ):
+            bounds = {name: loan.borrowed[name] for name in bounds}
+        key, padding = (form, frozenset(bounds.items())), Padding(step, sizes, bounds)
+        return Route(exact.version, sizes, key, padding, obstacle, history.counts(sizes), loan)
 
     def _plan(self, graph: StepGraph, sizes: Sizes, setup: Setup) -> Plan:
         targets = {name: device.backend.target for name, device in setup.devices.items()}
@@ -138,33 +166,6 @@ class Subgraph:
         for dim, node in users.items():
             for name in sorted(dims.symbols(dim) - given):
                 raise missing_size(name, node)
-
-
-def _padded(
-    route: Route,
-    step: PaddedStep,
-    fixed: Sizes,
-    symbols: Mapping[str, int | None],
-    history: SizeHistory,
-) -> Route:
-    """`route`, at bounds for the sizes that are not `fixed`. `symbols` come from `history`."""
-    sizes, loan = route.sizes, None
-    varying = {name: size for name, size in sizes.items() if name not in fixed}
-    settled = {name: bound for name, bound in symbols.items() if bound and sizes[name]}
-    bounds, obstacle = step.bounds(varying, settled, history.usual)
-    if obstacle and bounds == varying:
-        return route._replace(obstacle=obstacle)
-
-    def waste(other: Sizes) -> float:
-        larger = {name: other[name] for name in bounds}
-        suits = fixed.items() <= other.items() and not step.refuser(varying, larger)
-        return step.waste(bounds, larger) if suits else math.inf
-
-    if len(settled) < len(varying) and (loan := history.borrow({**fixed, **bounds}, waste)):
-        bounds = {name: loan.borrowed[name] for name in bounds}
-    key = tuple(fixed.items()), frozenset(bounds.items())
-    padding = Padding(step, sizes, bounds)
-    return Route(route.version, sizes, key, padding, obstacle, history.counts(sizes), loan)
 
 
 def _pruned(whole: StepGraph, running: list[Node]) -> tuple[Value, ...]:

@@ -8,6 +8,7 @@ from nbflow.compiler.padding.bounds import PaddedStep
 from nbflow.compiler.passes import specialise
 from nbflow.compiler.sizes import all_nodes
 from nbflow.compiler.step_graph import StepGraph, cut_out
+from nbflow.compiler.tasks import LibraryCall
 from nbflow.ir.graph import Function
 from nbflow.ir.traversal import interpret
 from nbflow.ops.shapes.gather_scatter import gather_op
@@ -48,7 +49,7 @@ def compare(xs, results, arrays):
     """Gives the padded step and its bounds."""
     graph, arrays = step_of(xs, results), [*arrays, np.int64(7)]
     sizes = bind_sizes(graph.feeds, [array.shape for array in arrays])
-    padded = PaddedStep(graph, (), {}, "cpu")
+    padded = PaddedStep(graph, (), {}, "gpu", sizes)
     assert padded.allows(sizes)
     bounds = padded.bounds(sizes, {name: size + 3 for name, size in sizes.items()}, sizes)
     padding = Padding(padded, sizes, bounds.sizes)
@@ -152,7 +153,22 @@ def test_padded_steps_compile_for_a_card():
     nf.set_default_float("float64")
     for name in "merge", "write", "masked attention", "scan", "convolution", "table":
         graph = step_of([x], with_derivatives([x], CASES[name](x), order=1))
-        padded = PaddedStep(graph, (), {}, "gpu")
+        padded = PaddedStep(graph, (), {}, "gpu", {"batch", "time"})
         sizes = padded.compiled_at({"batch": 32, "time": 6})
         grids += grids_of(*planned(padded.graph.feeds, padded.graph.fetches, sizes=sizes))
+    assert compiles(grids, 90)
+
+
+@pytest.mark.parametrize("skipped", [(), ("time",)])
+def test_a_card_is_told_of_the_padding_and_then_keeps_larger_products_from_cublas(skipped):
+    x, w = nf.placeholder((32, "time", 256)), nf.placeholder((256, 256))
+    padded = PaddedStep(
+        step_of([x, w], nf.grad(nf.sum(nf.sin(x @ w)), [w])), (), {}, "gpu", skipped
+    )
+    sizes = padded.compiled_at({"time": 512})
+    tasks, addresses = planned(padded.graph.feeds, padded.graph.fetches, sizes=sizes)
+    assert sum(isinstance(task, LibraryCall) for task in tasks) == (0 if skipped else 2)
+    grids = grids_of(tasks, addresses)
+    source = "".join(routine.source for grid in grids for routine in grid.routines)
+    assert source.count("__syncthreads_or") == source.count("maximum(minimum(") == len(skipped)
     assert compiles(grids, 90)

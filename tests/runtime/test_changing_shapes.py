@@ -421,3 +421,13 @@ def test_a_feed_that_misfits_a_dynamic_dim_is_told_why(session):
         session.run([a, twice], {a: rows(5), twice: rows(12)})
     with pytest.raises(nf.ShapeError, match="Give the axes called k one size"):
         session.run(square, {square: rows(5, 6)})
+
+
+def test_a_shared_bound_that_does_not_fit_gives_way_to_a_near_one(backend, compiled, monkeypatch):
+    monkeypatch.setattr(bounds, "_COMPILE", 10**18)
+    x = nf.placeholder((100, "n"))
+    with nf.Session(backend, with_limit(backend, 0.25)) as session:
+        step = session.compile(-x)
+        for n in range(100, 125):
+            np.testing.assert_array_equal(step({x: rows(100, n)}), -rows(100, n))
+    assert [n for _, n in compiled] == [100, 4096, 128]

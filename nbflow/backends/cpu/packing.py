@@ -42,9 +42,9 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
     A copy of the factor with the columns serves for so many `times`, as weights do in a loop.
     """
     kernel, product = launch.kernel, launch.kernel.product
-    if product is None or any(factor.op != "load" for factor in product.args):
+    if product is None or any(factor.op != "load" for factor in kernel.factors):
         return [launch]
-    _, *own = product_axes(kernel, *product.args)
+    _, *own = product_axes(kernel, *kernel.factors)
     if not all(own):
         return [launch]
     lanes = lanes_for(kernel, processor)
@@ -53,12 +53,13 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
     # A large factor that would have to be transposed is better streamed past a copy of a small one,
     # unless its own copy serves many times.
     wide, narrow = own[columns], own[1 - columns]
-    across = all(product.args[columns].payload.address.stride(axis) != 1 for axis in wide)
+    across = all(kernel.factors[columns].payload.address.stride(axis) != 1 for axis in wide)
     if across and narrow[-1].size >= lanes and count(wide) >= _MUCH_LARGER * times * count(narrow):
         columns = 1 - columns
     copies: list[Kernel] = []
     for side in (columns, 1 - columns):
-        factor, reuse = product.args[side], count(own[1 - side]) * (times if side == columns else 1)
+        factor = kernel.factors[side]
+        reuse = count(own[1 - side]) * (times if side == columns else 1)
         address, size = factor.payload.address, factor.dtype.itemsize
         contiguous = any(address.stride(a) == 1 and a.size > lanes // 2 for a in own[side])
         gap = step(address, kernel.inner[-1]) * size if kernel.inner else 0
@@ -110,7 +111,7 @@ def _pack(kernel: Kernel, side: int, axis: Axis, width: int, device: str) -> tup
     if 1 < width < axis.size and axis.size % width == 0:
         kernel, _, axis = split_axis(kernel, axis, width)
     assert kernel.product is not None
-    factor = kernel.product.args[side]
+    factor = kernel.factors[side]
     slow = [other for other in kernel.outer if other in kernel.varies[factor] and other != axis]
     axes = [*slow, *kernel.inner, axis] if width > 1 else [*slow, axis, *kernel.inner]
     shape = tuple(each.size for each in axes)

@@ -15,14 +15,7 @@ from nbflow.backends.cpu.accesses import Place, Point, index_value, require
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.primitives import compute, primitive
 from nbflow.backends.cpu.tiling import Tiling, prefetch_distance, tile_order
-from nbflow.compiler.kernels.kernel import (
-    Kernel,
-    guard_of,
-    hiding_mask,
-    in_order,
-    neutral,
-    offset_of,
-)
+from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
 from nbflow.ir.index import Axis
 from nbflow.ir.scalar import Scalar
@@ -53,6 +46,27 @@ def print_kernel(kernel: Kernel, tiling: Tiling) -> FunctionText:
     printer = _Printer(kernel, tiling)
     printer.text.loop(Reg("%begin", INT64), Reg("%end", INT64), [], printer.tile)
     return printer.text
+
+
+def _padding_mask(kernel: Kernel) -> Scalar | None:
+    """A test `position < size` where that hides the kernel's product from every store if false."""
+
+    def is_mask(test: Scalar) -> bool:
+        if test.op != "lt" or test.args[0].op != "index" or kernel.varies[test.args[1]]:
+            return False
+        terms = test.args[0].payload.terms
+        rising = all(term in kernel.outer and times > 0 for term, times in terms.items())
+        return rising and test.args[1].op == "load" and not test.args[1].args
+
+    def hides(test: Scalar) -> bool:
+        def reads(code: Scalar) -> Sequence[Scalar]:
+            return code.args[2:] if code.op == "select" and code.args[0] is test else code.args
+
+        return kernel.product not in in_order(kernel.stores, reads)
+
+    if kernel.product is None or any(code.op == "require" for code in in_order([kernel.product])):
+        return None
+    return next(filter(hides, filter(is_mask, kernel.code)), None)
 
 
 class _Printer:
@@ -158,7 +172,7 @@ class _Printer:
         starts = [start(reduction) for _ in points for reduction in reductions]
         size = len(codes) * len(points)
         nest = functools.partial(self._nest, self.kernel.inner, points, starts, iteration, size)
-        if (mask := hiding_mask(self.kernel)) is None:
+        if (mask := _padding_mask(self.kernel)) is None:
             totals = nest()
         else:  # if the tile's first position is padding, so are all the others
             first: Values = {}
@@ -204,7 +218,7 @@ class _Printer:
         if reduction.payload != "dot":
             return compute(self.text, _COMBINE[reduction.payload], total, *args)
         formula = scalar.fma if reduction.dtype.kind == "f" else lambda a, b, c: a * b + c
-        return compute(self.text, formula, *args, total)
+        return compute(self.text, formula, *args[:2], total)
 
     def _across_lanes(self, reduction: Scalar, total: Reg) -> Reg:
         """Reduce the lanes of a vector, half onto half."""

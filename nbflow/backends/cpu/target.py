@@ -35,7 +35,7 @@ class CpuTarget(Target):
         kernel = launch.kernel
         if kernel.product is None or kernel.rows < LARGE // 2:
             return [launch]
-        factors = {code.payload.buffer for code in kernel.product.args if code.op == "load"}
+        factors = {code.payload.buffer for code in kernel.factors if code.op == "load"}
         if not any(
             b.role == "variable" and b.size == kernel.rows for b in set(launch.reads) - factors
         ):
@@ -84,9 +84,9 @@ def _parts_in_cache(kernel: Kernel) -> int:
     results would not be small beside the factors.
     """
     product = kernel.product
-    if product is None or any(x.op != "load" for x in product.args):
+    if product is None or any(x.op != "load" for x in kernel.factors):
         return 0
-    factors = [factor.payload for factor in product.args]
+    factors = [factor.payload for factor in kernel.factors]
     by_row = all(any(x.address.stride(axis) == 1 for axis in kernel.outer) for x in factors)
     largest = max((x.buffer for x in factors), key=lambda buffer: buffer.size)
     parts = -(-largest.nbytes // CACHED_BYTES)

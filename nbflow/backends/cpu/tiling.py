@@ -97,7 +97,7 @@ def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:
 
     if kernel.product is None or tiling.unrolled == NO_AXIS:
         return loops(kernel.outer)
-    factors = sorted(kernel.product.args, key=lambda code: tiling.axis not in kernel.varies[code])
+    factors = sorted(kernel.factors, key=lambda code: tiling.axis not in kernel.varies[code])
     batch, columns, rows = product_axes(kernel, *factors)
     column_bytes = kernel.width * kernel.product.dtype.itemsize
     if len(batch + columns + rows) < len(kernel.outer):
@@ -179,7 +179,7 @@ def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
 
 def _evicts_itself(kernel: Kernel, access: Scalar) -> bool:
     """Whether a product's iterations load more lines of one set of the cache than it holds."""
-    if kernel.product is None or access not in kernel.product.args or kernel.width <= 2 * _WAYS:
+    if kernel.product is None or access not in kernel.factors or kernel.width <= 2 * _WAYS:
         return False
     gap = step(access.payload.address, kernel.inner[-1]) * access.dtype.itemsize
     return bool(gap) and gap % _SET_BYTES == 0
@@ -187,11 +187,7 @@ def _evicts_itself(kernel: Kernel, access: Scalar) -> bool:
 
 def _collides(kernel: Kernel, axis: Axis) -> bool:
     """Whether a factor's rows along `axis` all compete for one set of the first-level cache."""
-    factors = (
-        (code for code in kernel.product.args if code.op == "load")
-        if kernel.product is not None
-        else ()
-    )
+    factors = (code for code in kernel.factors if code.op == "load")
     gaps = (step(code.payload.address, axis) * code.dtype.itemsize for code in factors)
     return any(gap and gap % _SET_BYTES == 0 for gap in gaps)
 

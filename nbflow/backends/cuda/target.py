@@ -70,7 +70,8 @@ class CudaTarget(Target):
         return next(filter(None, claimed), None) or super().implements(node)
 
     def split_product(self, launch: Launch) -> Sequence[Task]:
-        return by_cublas(launch, self._hardware) or [launch]
+        thin = as_matrices(launch.kernel) is None
+        return [launch] if thin else by_cublas(launch, self._hardware) or [launch]
 
     def updates_in_place(self, kernel: Kernel) -> bool:
         return True

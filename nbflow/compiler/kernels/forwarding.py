@@ -128,7 +128,7 @@ class _Formula:
     def inside(self, reader: Kernel) -> Kernel | None:
         """`reader`, computing the value instead of loading it, if it can."""
         buffer, own = self.store.payload
-        factors = () if reader.product is None else reader.product.args
+        factors = reader.factors
         replacements = {}
         for code in (code for code in reader.loads if code.payload.buffer is buffer):
             position = position_at(own, self.axes, code.payload.address)

@@ -176,15 +176,19 @@ class Group:
             return Scalar("require", elements[0].dtype, (result, *elements), node)
         return result
 
-    def _product(self, node: Node, position: Position, a: _Operand, b: _Operand) -> Scalar:
+    def _product(
+        self, node: Node, position: Position, a: _Operand, b: _Operand, *sizes: _Operand
+    ) -> Scalar:
         of_a, of_b, of_result = node.attrs["subscripts"]
         summed = {k: size for k, size in zip(of_a, a.shape, strict=True) if k not in of_result}
         at = dict(zip(of_result, position, strict=True))
         at.update(zip(summed, self._reduced_position(list(summed.values())), strict=True))
         self._closed = True  # an operand is read many times over, so it has to be in memory
         factors = a.at(tuple(at[k] for k in of_a)), b.at(tuple(at[k] for k in of_b))
+        padded = node.attrs.get("padded", ())
+        needed = [scalar.index(at[k]) < sizes[0].at((Index.of(place),)) for k, place in padded]
         self._closed = False
-        return Scalar("reduce", a.dtype, factors, "dot")
+        return Scalar("reduce", a.dtype, (*factors, *needed), "dot")
 
 
 def fuse(

@@ -13,7 +13,8 @@ Beside the primitives of `nbflow.ir.scalar`, a kernel has:
                                the int64 `offset`, which is data, to the index
     store(value, offset?)      an `Access`
     reduce(x)                  with the payload "add", "mul", "max" or "min"
-    reduce(a, b)               with the payload "dot": the sum of a * b, which may use `fma`
+    reduce(a, b, needed...)    with the payload "dot": the sum of a * b, which may use `fma`. Where
+                               a test `index < size` is false, a term is padding and may be left out
     narrow(x)                  x rounded to bfloat16, and still a float32
     require(ok, x, token)      is x. Where `ok` is false and the status buffer of its `Access` still
                                holds 0, it puts there the int64 token, and then x as a float64
@@ -154,6 +155,16 @@ class Kernel:
         """The "dot" reduction. A kernel that has one has no other, and no store in its loop."""
         return next((code for code in self.reductions if code.payload == "dot"), None)
 
+    @property
+    def factors(self) -> tuple[Scalar, ...]:
+        """Those of the product, if there is one."""
+        return () if self.product is None else self.product.args[:2]
+
+    @property
+    def padding(self) -> tuple[Scalar, ...]:
+        """The product's tests `index < size`, which are false in its padding."""
+        return () if self.product is None else self.product.args[2:]
+
     @cached_property
     def in_place(self) -> bool:
         """Whether it writes a buffer that it reads. It must then visit each position only once."""
@@ -257,24 +268,3 @@ class Kernel:
             return code
 
         return self.rewritten(move)
-
-
-def hiding_mask(kernel: Kernel) -> Scalar | None:
-    """A test `position < size` where that hides the kernel's product from every store if false."""
-
-    def is_mask(test: Scalar) -> bool:
-        if test.op != "lt" or test.args[0].op != "index" or kernel.varies[test.args[1]]:
-            return False
-        terms = test.args[0].payload.terms
-        rising = all(term in kernel.outer and times > 0 for term, times in terms.items())
-        return rising and test.args[1].op == "load" and not test.args[1].args
-
-    def hides(test: Scalar) -> bool:
-        def reads(code: Scalar) -> Sequence[Scalar]:
-            return code.args[2:] if code.op == "select" and code.args[0] is test else code.args
-
-        return kernel.product not in in_order(kernel.stores, reads)
-
-    if kernel.product is None or any(code.op == "require" for code in in_order([kernel.product])):
-        return None
-    return next(filter(hides, filter(is_mask, kernel.code)), None)

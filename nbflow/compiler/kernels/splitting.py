@@ -92,9 +92,9 @@ def as_matrix_product(
     kernel, product = launch.kernel, launch.kernel.product
     if product is None or product.dtype.kind != "f":
         return None
-    if any(factor.op != "load" or factor.args for factor in product.args):
+    if any(factor.op != "load" or factor.args for factor in kernel.factors):
         return None
-    first, second = product.args
+    first, second = kernel.factors
     batch, rows, columns = product_axes(kernel, first, second)
     if len(batch + rows + columns) != len(kernel.outer):
         return None

@@ -14,7 +14,7 @@ The times are estimates from the graph and the kind of device, so the choice is 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple, cast
 
 from nbflow.compiler.padding.padder import COUNT, expansion, pad_graph
@@ -25,6 +25,7 @@ from nbflow.ir import dims
 from nbflow.ir.dims import Dim, Size
 from nbflow.ir.graph import Kind, Node, Value, next_serial
 from nbflow.ir.traversal import OlderThan, functions, ordered
+from nbflow.ops.neural.attention import attention_gradient_op, attention_op
 
 
 class Costs(NamedTuple):
@@ -35,9 +36,18 @@ class Costs(NamedTuple):
     """Of the result of any other node."""
     launch: int
     """Of one node in one iteration of a loop."""
+    skips: bool = False
+    """Whether products and attentions skip the padding."""
 
 
-COSTS = {"cpu": Costs(30_000, 150_000, 20 * 10**6), "gpu": Costs(80, 2_000, 10**9)}
+COSTS = {"cpu": Costs(30_000, 150_000, 20 * 10**6), "gpu": Costs(80, 2_000, 10**9, skips=True)}
+
+_SKIPPED, _SKIPS_UP_TO = 10, 20
+"""Skipped padding takes one in so many parts of its time, in a step of up to so many shares of
+compiling. A heavier one has its products in libraries, which skip nothing."""
+
+_DEEPEST_SKIPPED = 64
+"""An attention with deeper heads stores its scores."""
 
 _COPY = 10**6
 """Of one element of a feed or a fetch."""
@@ -76,17 +86,25 @@ class Bounds(NamedTuple):
 class PaddedStep:
     """A step in which the symbols in `fixed` have their sizes, and the others are padded.
 
-    The sizes also have to suit `implied`, which is not computed.
+    The sizes also have to suit `implied`, which is not computed. Products and attentions skip the
+    padding of the symbols in `skipped`.
     """
 
-    def __init__(self, step: StepGraph, implied: Sequence[Value], fixed: Sizes, kind: str) -> None:
+    def __init__(
+        self,
+        step: StepGraph,
+        implied: Sequence[Value],
+        fixed: Sizes,
+        kind: str,
+        skipped: Container[str] = (),
+    ) -> None:
         values = [*step.feeds, *step.results]
         filled = specialise([*values, *implied], fixed)
         step = step.with_values(filled[: len(values)])
-        self.graph, self._true_dims, self._pinned, self._extents = pad_graph(step)
+        self.graph, self._true_dims, self._pinned, self._extents = pad_graph(step, skipped)
         self._constraints = Constraints(step.results)
         self._implied = Constraints(filled[len(values) :])
-        self._step, self._costs = step, COSTS[kind]
+        self._step, self._costs, self._skipped = step, COSTS[kind], skipped
         self._excess = functools.lru_cache(256)(self._excess_at)
 
     def allows(self, sizes: Sizes) -> bool:
@@ -101,15 +119,18 @@ class PaddedStep:
         """The sizes with which `graph` is compiled."""
         return {**bounds, COUNT: len(self._true_dims)}
 
-    def bounds(self, sizes: Sizes, settled: Sizes, first: Sizes) -> Bounds:
+    def bounds(self, sizes: Sizes, settled: Sizes, first: Sizes, shares: bool = True) -> Bounds:
         """Bounds for `sizes`, which the graph allows. Those in `settled` are taken if they fit.
 
-        `first` are the sizes of the step's first run.
+        `first` are the sizes of the step's first run. Unless it `shares`, a bound is less than
+        twice its size.
         """
         if settled and self.waste(sizes, {**sizes, **settled}) > _WASTEFUL:
             settled = {}  # as when a step that took too long is tried again on a few rows
         pins = {k: node for k in sizes if (node := self._pinned.get(cast(Size, dims.as_dim(k))))}
-        wanted = self._ladder(sizes, {**settled, **{name: sizes[name] for name in pins}}, first)
+        wanted = self._ladder(
+            sizes, {**settled, **{name: sizes[name] for name in pins}}, first, shares
+        )
         found, obstacle = dict(sizes), next(iter(pins.items()), None)
         for bounds in wanted, *_in_step(sizes, wanted):
             if not self.refuser(sizes, bounds):
@@ -131,14 +152,17 @@ class PaddedStep:
             return 0
         return (self._excess(*bounds.items()) - self._excess(*sizes.items())) / _RUNS
 
-    def _ladder(self, sizes: Sizes, settled: Sizes, first: Sizes) -> dict[str, int]:
+    def _ladder(self, sizes: Sizes, settled: Sizes, first: Sizes, shares: bool) -> dict[str, int]:
         if not (names := [name for name in sizes if name not in settled]):
             return dict(settled)
 
         def excess(bounds: Iterable[int]) -> float:
             return self._excess(*settled.items(), *zip(names, bounds, strict=True))
 
-        shared, reach = _LARGEST_SHARED, _REACH * max(first[name] for name in names)
+        shared, reach = (
+            _LARGEST_SHARED if shares else 1,
+            _REACH * max(first[name] for name in names),
+        )
         while shared > 1 and excess([shared] * len(names)) > (2 if shared // 2 < reach else 1):
             shared //= 2
         powers = [1 << (sizes[name] - 1).bit_length() for name in names]
@@ -152,17 +176,20 @@ class PaddedStep:
         return {**settled, **dict(zip(names, rounded, strict=True))}
 
     def _excess_at(self, *bounds: tuple[str, int]) -> float:
-        """The time of a run, over its share of the time of compiling."""
-        time, allowance = self._estimates
-        return int(dims.substitute(time, dict(bounds))) / (allowance or 1)
+        """The time of a run that is nearly all padding, over its share of the time of compiling."""
+        times, allowance = self._estimates
+        whole, skippable = (int(dims.substitute(t, dict(bounds))) / (allowance or 1) for t in times)
+        skips = self._skipped and whole <= _SKIPS_UP_TO
+        return whole - skippable * (1 - 1 / _SKIPPED) if skips else whole
 
     @functools.cached_property
-    def _estimates(self) -> tuple[Dim, int]:
-        step = self._step
+    def _estimates(self) -> tuple[tuple[Dim, Dim], int]:
+        step, nodes = self._step, ordered(self._step.results)
         copied = sum(dims.count(x.shape) for x in (*step.feeds, *step.fetches))
         kinds = [node.op.kind for node in all_nodes(step.results)]
         allowance = _COMPILE * (len(kinds) + _PARTS * kinds.count(Kind.COMPOSITE))
-        return _time(ordered(step.results), self._costs) + copied * _COPY, allowance
+        skippable = _time(filter(_skips, nodes) if self._skipped else (), self._costs)
+        return (_time(nodes, self._costs) + copied * _COPY, skippable), allowance
 
     def _highest(self, sizes: Sizes, others: Sizes, names: list[str], top: int) -> int:
         """A bound up to `top` that `names` can share, such as the length of a table they index."""
@@ -196,6 +223,13 @@ def _in_step(sizes: Sizes, wanted: Sizes) -> list[dict[str, int]]:
     gap = sum(wanted[name] - sizes[name] for name in names[:1])
     counts = range(len(names), 1, -1) if gap else ()
     return [{**sizes, **{name: sizes[name] + gap for name in names[:count]}} for count in counts]
+
+
+def _skips(node: Node) -> bool:
+    if node.op in (attention_op, attention_gradient_op):
+        depth = node.outputs[0].shape[-1]
+        return isinstance(depth, int) and depth <= _DEEPEST_SKIPPED
+    return node.op.kind is Kind.CONTRACTION
 
 
 def _time(nodes: Iterable[Node], costs: Costs) -> Dim:

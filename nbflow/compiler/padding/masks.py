@@ -17,9 +17,8 @@ from nbflow.ir.graph import Kind, Node, Value
 from nbflow.ir.index import Index, Position
 from nbflow.ir.scalar import Operand, Scalar
 from nbflow.ir.traversal import ordered, rebuild, rewrite
-from nbflow.ir.types import INT64, Array
+from nbflow.ir.types import Array
 from nbflow.ops.core.record import TensorOp, like_first
-from nbflow.ops.core.sources import constant
 from nbflow.ops.core.tensor import Tensor
 from nbflow.ops.families import elementwise
 from nbflow.ops.shapes.slicing import slice_along
@@ -59,25 +58,6 @@ zero_padded = elementwise(
     "zero_padded", takes="any", reference=lambda x: x, scalar=lambda x: x, simplify=lambda x: x
 )
 """`x`, with its builder's promise that zeros follow its true elements. It then needs no mask."""
-
-true_rows_op = TensorOp(
-    "true_rows",
-    Kind.ELEMENTWISE,
-    infer=like_first,
-    reference=lambda x, sizes, place: x,
-    simplify=lambda x, sizes, place: x,
-)
-"""`x`, with a note that its last axis but one is padded, and has the true size `sizes[place]`.
-
-A back end that claims its reader may skip the padding. For the others, it falls away."""
-
-
-def true_rows_of(*operands: Value) -> tuple[Value, tuple[int, ...]]:
-    """The vector of true sizes, and the place in it of each operand's rows, or -1 if none."""
-    notes = {x: x.node for x in operands if x.node.op is true_rows_op}
-    vector = next((note.inputs[1] for note in notes.values()), None)
-    places = tuple(notes[x].attrs["place"] if x in notes else -1 for x in operands)
-    return constant(np.zeros(1, INT64)) if vector is None else vector, places
 
 
 class TrueSizes:
@@ -119,11 +99,6 @@ class TrueSizes:
         if node.op.kind not in (Kind.INPUT, Kind.VIEW, Kind.WINDOW, Kind.FORMULA) and _padding(x):
             self._wanted[x] = self._along(x, range(x.ndim))
         return self.masked(x, 0)
-
-    def with_true_rows(self, x: Value) -> Value:
-        """`x`, for `true_rows_of`."""
-        rows = x.shape[-2]
-        return true_rows_op(x, self.vector, place=self.place(rows)) if isinstance(rows, Size) else x
 
     def shared(self, results: Sequence[Value]) -> list[Value]:
         """`results` with every reader of a zeroed value reading that, so that only it is stored."""

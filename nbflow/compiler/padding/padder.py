@@ -13,6 +13,7 @@ from nbflow.compiler.padding.control import padded_control
 from nbflow.compiler.padding.host import on_true_elements
 from nbflow.compiler.padding.masks import TrueSizes, zero_padded
 from nbflow.compiler.padding.rearranging import AS_GATHERS
+from nbflow.compiler.padding.skipping import with_true_letters, with_true_rows
 from nbflow.compiler.sizes import all_nodes, dynamic_dims, sizes_among
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims, origin
@@ -46,15 +47,15 @@ class Padded(NamedTuple):
     """The dims of tensors, which a bound must not make smaller."""
 
 
-def pad_graph(step: StepGraph) -> Padded:
-    """`step`, for sizes below its bounds."""
+def pad_graph(step: StepGraph, skipped: Container[str] = ()) -> Padded:
+    """`step`, for sizes below its bounds. The device is told where the symbols `skipped` pad it."""
     nodes = [*(x.node for x in step.feeds), *ordered(step.results)]
     beside = next((node for node in nodes if dynamic_dims(node)), None)
     with origin.inheriting(beside.origin if beside else origin.Origin()):
         vector = placeholder_op(shape=(dims.as_dim(COUNT),), dtype=INT64)
     true = TrueSizes(vector, {}, zeroed=step.feeds)
     pinned, extents = dict[Size, Node](), dict[Size, Node]()
-    results = _Padder(true, pinned, extents).whole(step.results)
+    results = _Padder(true, pinned, extents, skipped).whole(step.results)
     graph = step.with_values([*step.feeds, *results])._replace(feeds=(*step.feeds, vector))
     return Padded(graph, tuple(true.places), pinned, extents)
 
@@ -72,8 +73,14 @@ def expansion(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
 class _Padder:
     """Pads one graph or body. Each rule takes a node and its padded inputs."""
 
-    def __init__(self, true: TrueSizes, pinned: dict[Size, Node], extents: dict[Size, Node]):
-        self.true, self._pinned, self._extents = true, pinned, extents
+    def __init__(
+        self,
+        true: TrueSizes,
+        pinned: dict[Size, Node],
+        extents: dict[Size, Node],
+        skipped: Container[str],
+    ):
+        self.true, self._pinned, self._extents, self._skipped = true, pinned, extents, skipped
         self._composite: Node | None = None
 
     def whole(self, results: Sequence[Value]) -> list[Value]:
@@ -148,7 +155,8 @@ class _Padder:
         """Both factors are masked, since a zero in one would not hide a NaN in the other."""
         letters, _, kept = node.attrs["subscripts"]
         summed = [dim for k, dim in zip(letters, inputs[0].shape, strict=True) if k not in kept]
-        return self.linear(node, inputs) if any(sizes_among(summed)) else rebuild(node, inputs)
+        factors = tuple(map(self.true.zeroed, inputs)) if any(sizes_among(summed)) else inputs
+        return with_true_letters(node, factors, self.true, self._skipped)
 
     def linear(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         """For an op that sums products of its operands, to which zeros add nothing."""
@@ -175,7 +183,7 @@ class _Padder:
             is_true = ops.expand_dims(iota_op(size=keys) < self.true.of(keys), 0)
             masks = (functools.reduce(ops.logical_and, masks, is_true),)
         before = [self.true.zeroed(inputs[0]), *inputs[1:first]] if first else []
-        counted = (self.true.with_true_rows(self.true.zeroed(x)) for x in (q, k))
+        counted = (with_true_rows(self.true.zeroed(x), self.true, self._skipped) for x in (q, k))
         return Node(node.op, [*before, *counted, self.true.zeroed(v), *masks], node.attrs).outputs
 
     def overlap(self, node: Node, inputs: Inputs) -> Sequence[Value]:
@@ -224,7 +232,7 @@ class _Padder:
 
     def control(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         def pad(results: Sequence[Value], true: TrueSizes) -> list[Value]:
-            return _Padder(true, self._pinned, self._extents).whole(results)
+            return _Padder(true, self._pinned, self._extents, self._skipped).whole(results)
 
         return padded_control(node, inputs, self.true, pad)
 

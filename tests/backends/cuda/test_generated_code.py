@@ -187,12 +187,3 @@ def test_like_products_share_the_code_of_their_loop_and_a_module():
     grids = grids_of(*planned([x], [nf.exp(nf.relu(x @ w) @ w)]))
     assert len(grids) == 2 and len({grid.routines[0].callee for grid in grids} - {""}) == 1
     assert len(nvrtc.build(grids, 90, cores=16)) == 1
-
-
-@pytest.mark.parametrize(
-    ("k", "dtype", "expected"),
-    [(128, "float32", False), (256, "float32", True), (128, "float64", True)],
-)
-def test_a_narrow_float32_product_has_to_be_larger_for_cublas(k, dtype, expected):
-    x, w = nf.placeholder((16384, k), dtype), nf.placeholder((k, 512), dtype)
-    assert any(isinstance(task, LibraryCall) for task in planned([x, w], [x @ w])[0]) == expected

@@ -58,5 +58,5 @@ def primitive(code: Scalar, args: list[str]) -> str:
 
 def accumulated(reduction: Scalar, total: str, args: list[str]) -> str:
     """The running `total` of a `reduce`, with one more element, or another total, taken in."""
-    op = {"dot": "fma" if len(args) == 2 else "add"}.get(reduction.payload, reduction.payload)
-    return primitive(Scalar(op, reduction.dtype), [*args, total])
+    op = {"dot": "fma" if len(args) > 1 else "add"}.get(reduction.payload, reduction.payload)
+    return primitive(Scalar(op, reduction.dtype), [*args[:2], total])

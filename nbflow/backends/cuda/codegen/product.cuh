@@ -77,8 +77,9 @@ template <class T, class A, class B, int Depth> struct Tile {
   static constexpr int Team = A::Owners * B::Owners, Slices = THREADS / Team;
   static constexpr int Stage = A::Elements + B::Elements, Pitch = B::Size + 4;
 
-  template <class Int, class LoadA, class LoadB>
-  DEVICE void multiply(Int steps, LoadA load_a, LoadB load_b) {
+  // A step takes `Depth` values of k. `first_k(step)` is the first, and is asked for in order.
+  template <class Int, class LoadA, class LoadB, class FirstK>
+  DEVICE void multiply(Int steps, LoadA load_a, LoadB load_b, FirstK first_k) {
     // Threads form squares of four, in which shared memory serves two at a time.
     const int slice = threadIdx.x / Team, square = threadIdx.x % Team / 4;
     const int down = square / (B::Owners / 2) * 2 + threadIdx.x / 2 % 2;
@@ -91,8 +92,9 @@ template <class T, class A, class B, int Depth> struct Tile {
 #pragma unroll 1
     for (Int step = 0; step <= steps; ++step) {
       if (step < steps) {
-        a.fetch(load_a, step * Depth);
-        b.fetch(load_b, step * Depth);
+        const Int k = first_k(step);
+        a.fetch(load_a, k);
+        b.fetch(load_b, k);
       }
       if (step > 0) accumulate(sums, shared + (~step & 1) * Stage, slice, down, across);
       if (step < steps) {
@@ -109,14 +111,26 @@ template <class T, class A, class B, int Depth> struct Tile {
     __syncthreads();
   }
 
+  template <class Int, class LoadA, class LoadB>
+  DEVICE void multiply(Int steps, LoadA load_a, LoadB load_b) {
+    multiply(steps, load_a, load_b, [](Int step) { return step * Depth; });
+  }
+
   // The same for two `Matrix`es. It has no sizes in it, so a module optimises it once for all its
   // products with this tile, and each further one compiles in less than half the time.
+  // k is made of stretches, of which only the first `needed` values are not padding.
   template <class StoredA, class StoredB>
-  static __device__ __noinline__ void multiply_matrices(int depth, const StoredA* a, int a_pitch,
-                                                        int rows, const StoredB* b, int b_pitch,
-                                                        int columns) {
-    multiply((depth + Depth - 1) / Depth, Matrix<A, StoredA>{a, a_pitch, rows, depth},
-             Matrix<B, StoredB>{b, b_pitch, columns, depth});
+  static __device__ __noinline__ void multiply_matrices(int depth, int stretch, int needed,
+                                                        const StoredA* a, int a_pitch, int rows,
+                                                        const StoredB* b, int b_pitch, int columns) {
+    int start = 0, done = 0;
+    const auto first_k = [&](int) {
+      if (done >= needed) start += stretch, done = 0;
+      return start + (done += Depth) - Depth;
+    };
+    multiply(depth / stretch * ((needed + Depth - 1) / Depth),
+             Matrix<A, StoredA>{a, a_pitch, rows, depth},
+             Matrix<B, StoredB>{b, b_pitch, columns, depth}, first_k);
   }
 
   DEVICE void accumulate(T (&sums)[A::Own][B::Own], const T* stage, int slice, int down, int across) {

@@ -5,18 +5,16 @@ from __future__ import annotations
 from nbflow.backends.cuda.codegen.c_text import C_TYPES, THREADS, Routine, call, ceil_div, instance
 from nbflow.backends.cuda.codegen.printer import Printer
 from nbflow.backends.cuda.codegen.tiling import Factor, Matrices, Tile
-from nbflow.compiler.kernels.kernel import Kernel, hiding_mask, in_order
+from nbflow.compiler.kernels.kernel import Kernel, in_order
 from nbflow.compiler.kernels.splitting import joint_stride
 from nbflow.ir.index import count
+from nbflow.ir.scalar import Scalar
 
 _SHORT_EPILOGUE = 12
 """A longer one is not unrolled as far, because that takes time to compile."""
 
 _SHARED_FROM = 10**8
 """Work. A smaller product would feel the 0.1 microseconds that calling shared code takes."""
-
-_SKIPS_FROM = 5 * 10**8
-"""Work. The blocks of a smaller one nearly all run at once, so skipping some would save no time."""
 
 
 def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
@@ -36,11 +34,12 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     text.line(f"using Product = {product};")
     pitches = [_pitch(kernel, factor) for factor in matrices[1:3]]
     plain = all(pitches) and printer.int == "int" and kernel.work > _SHARED_FROM
-    with text.when(_is_needed(printer, matrices, tile)):
-        if plain:
-            _multiply_matrices(printer, matrices, pitches)
-        else:
-            _multiply(printer, matrices, tile)
+    for test in kernel.padding:
+        _leave_if_padding(printer, matrices, tile, test)
+    if plain:
+        _multiply_matrices(printer, matrices, tile, pitches)
+    else:
+        _multiply(printer, matrices, tile)
     _epilogue(printer, matrices, tile)
     routine = printer.finish(
         "product", batches * down * across, tile.shared_bytes(matrices.staging)
@@ -48,19 +47,18 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     return routine._replace(header="product", callee=product * plain)
 
 
-def _is_needed(printer: Printer, matrices: Matrices, tile: Tile) -> list[str]:
-    """The test that a mask does not hide all of the tile's results, where one might."""
-    text, kernel, rows, columns = printer.text, printer.kernel, matrices.a.axes, matrices.b.axes
-    mask = hiding_mask(kernel) if kernel.work > _SKIPS_FROM else None
-    if mask is None or not any(kernel.varies[mask].isdisjoint(axes) for axes in (rows, columns)):
-        return []
-    with text.block("const auto is_true = [=](int place)", "};"):
-        for side, axes, size in zip("ab", (rows, columns), tile[:2], strict=True):
-            text.define(printer.int, side, f"first_{side} + place % {size}")
-            printer.locate(axes, side)
-        printer.run(in_order([mask]))
-        text.line(f"return {printer.names[mask]};")
-    return ["__syncthreads_or(is_true(threadIdx.x))"]
+def _leave_if_padding(printer: Printer, matrices: Matrices, tile: Tile, test: Scalar) -> None:
+    """Multiply nothing if `test` is false in all of the tile's rows, or in all of its columns."""
+    text, kernel, sides = printer.text, printer.kernel, (matrices.a.axes, matrices.b.axes)
+    if not any(kernel.varies[test].isdisjoint([*kernel.inner, *axes]) for axes in sides):
+        return
+    with text.block(""):
+        for side, axes, size in zip("ab", sides, tile[:2], strict=True):
+            printer.locate(axes, f"(first_{side} + threadIdx.x % {size})")
+        printer.run(in_order([test]))
+        with text.when([f"!__syncthreads_or({printer.names[test]})"]):
+            _epilogue(printer, matrices, tile, failed=test)
+            text.line("return;")
 
 
 def _pitch(kernel: Kernel, factor: Factor) -> int | None:
@@ -75,14 +73,34 @@ def _pitch(kernel: Kernel, factor: Factor) -> int | None:
     return apart if along == 1 else None
 
 
-def _multiply_matrices(printer: Printer, matrices: Matrices, pitches: list[int | None]) -> None:
+def _multiply_matrices(
+    printer: Printer, matrices: Matrices, tile: Tile, pitches: list[int | None]
+) -> None:
     arguments: list[object] = []
     printer.locate(printer.kernel.inner, "0")
     for side, factor, pitch in zip("ab", matrices[1:3], pitches, strict=True):
         printer.locate(factor.axes, f"first_{side}")
         left = f"{count(factor.axes)} - first_{side}"
         arguments += [f"&{printer.element(factor.value)}", pitch, left]
-    printer.text.line(call("Product::multiply_matrices", matrices.k, *arguments) + ";")
+    stretches = _stretches(printer, matrices, tile)
+    printer.text.line(call("Product::multiply_matrices", matrices.k, *stretches, *arguments) + ";")
+
+
+def _stretches(printer: Printer, matrices: Matrices, tile: Tile) -> tuple[int, object]:
+    """A length into which k can be cut, and how much at the start of each cut is not padding."""
+    kernel = printer.kernel
+    for test in kernel.padding:
+        position, size = test.args
+        moving = [axis for axis in kernel.inner if axis in kernel.varies[test]]
+        same = kernel.varies[test].isdisjoint(matrices.a.axes + matrices.b.axes)
+        if same and len(moving) == 1 and position.payload.stride(moving[0]) == 1:
+            length = count(kernel.inner[kernel.inner.index(moving[0]) :])
+            if length == matrices.k or length % tile.depth == 0:
+                printer.run(in_order([position, size]))
+                left = f"{printer.names[size]} - {printer.names[position]}"
+                true = f"maximum(minimum({left}, {moving[0].size}LL), 0LL)"
+                return length, f"{true} * {length // moving[0].size}"
+    return matrices.k, matrices.k
 
 
 def _multiply(printer: Printer, matrices: Matrices, tile: Tile) -> None:
@@ -109,7 +127,10 @@ def _loader(printer: Printer, side: str, factor: Factor, size: int, depth: int) 
             text.line(f"return {{{printer.names[factor.value]}}};")
 
 
-def _epilogue(printer: Printer, matrices: Matrices, tile: Tile) -> None:
+def _epilogue(
+    printer: Printer, matrices: Matrices, tile: Tile, failed: Scalar | None = None
+) -> None:
+    """In a tile where a test has `failed`, the product is 0 and a mask on it needs no operand."""
     text, product = printer.text, printer.kernel.product
     assert product is not None
     codes = in_order(printer.kernel.stores, lambda code: () if code is product else code.args)
@@ -124,9 +145,11 @@ def _epilogue(printer: Printer, matrices: Matrices, tile: Tile) -> None:
         with text.when(inside):
             printer.locate(rows, "a")
             printer.locate(columns, "b")
-            total = call("Product::total", "row", "column")
+            total = call("Product::total", "row", "column") if failed is None else 0
             text.define(printer.pack_type(product), printer.variables[product], f"{{{total}}}")
-            printer.run(code for code in codes if code is not product)
+            if failed is not None:
+                text.define("bool", printer.names[failed], "false")
+            printer.run(code for code in codes if code is not product and code is not failed)
 
 
 def _within(name: str, limit: int, step: int) -> list[str]:

@@ -99,11 +99,11 @@ def as_matrices(kernel: Kernel) -> Matrices | None:
     product = kernel.product
     if product is None or product.dtype.kind != "f" or kernel.width < 8:
         return None
-    _, rows, columns = product_axes(kernel, *product.args)
+    _, rows, columns = product_axes(kernel, *kernel.factors)
     if min(count(rows), count(columns)) < 8:
         return None
     batch = [axis for axis in kernel.outer if axis not in rows + columns]
-    a, b = _factor(kernel, product.args[0], rows), _factor(kernel, product.args[1], columns)
+    a, b = _factor(kernel, kernel.factors[0], rows), _factor(kernel, kernel.factors[1], columns)
     if kernel.outer[-1] in rows:  # neighbouring threads store neighbouring columns
         a, b = b, a
     return Matrices(batch, a, b, kernel.width)

@@ -18,7 +18,7 @@ from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardw
 from nbflow.backends.cuda.libraries.heads import Operands, by_heads, by_time, from_time
 from nbflow.compiler.buffers import Strided
 from nbflow.compiler.libraries import Form
-from nbflow.compiler.padding.masks import true_rows_of
+from nbflow.compiler.padding.skipping import true_rows_of
 from nbflow.compiler.tasks import LibraryCall, Task
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.types import FLOAT32, Type

@@ -8,20 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from nbflow.backends.cuda.codegen.tiling import as_matrices
 from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
 from nbflow.compiler.buffers import BFLOAT16, Strided
 from nbflow.compiler.kernels.splitting import as_matrix_product
 from nbflow.compiler.tasks import Launch, LibraryCall, Task
-from nbflow.ir.index import count
 from nbflow.ir.types import FLOAT32, FLOAT64
 
 _FROM = 10**9
 """Multiply-adds. Below this, cuBLAS saves less than a separate epilogue and its start-up cost."""
 
-_NARROW, _NARROW_FROM = 128, 4 * 10**9
-"""The same in float32 if a side is so short: cuBLAS splits the long sums of its gradients badly,
-and its epilogue weighs more."""
+_PADDED_FROM = 4 * 10**9
+"""The same in float32 for a product that has padding, which generated code skips."""
 
 _WITH_TENSOR_CORES_FROM = 5 * 10**7
 """The same where cuBLAS may use tensor cores, which generated code does not."""
@@ -33,12 +30,11 @@ _WORKSPACE, _LARGE_WORKSPACE = 4 << 20, 32 << 20
 def by_cublas(launch: Launch, hardware: Hardware) -> Sequence[Task] | None:
     """A kernel's product as a call of cuBLAS, if it is large enough."""
     kernel = launch.kernel
-    if kernel.product is None or (matrices := as_matrices(kernel)) is None:
+    if kernel.product is None:
         return None
     form = hardware.form(kernel.product.dtype)
     rounds = hardware.has_tensor_cores_for(kernel.product.dtype)
-    shortest = min(count(matrices.a.axes), count(matrices.b.axes), matrices.k)
-    least = _NARROW_FROM if shortest <= _NARROW and kernel.product.dtype == FLOAT32 else _FROM
+    least = _PADDED_FROM if kernel.padding and kernel.product.dtype == FLOAT32 else _FROM
     large = kernel.rows * kernel.width >= (_WITH_TENSOR_CORES_FROM if rounds else least)
     fits = all(buffer.size < 2**31 for buffer in kernel.buffers)  # cuBLAS counts in 32 bits
 
