@@ -53,7 +53,7 @@ def load_route(
                     return program, smaller
                 return load_route(context, subgraph, shapes, history, advise=advise)
             reason = f"for each size of {names}, because it has no room to pad.\nRaise the limit."
-            route = subgraph.routes[shapes] = route._replace(key=shapes, padding=None)
+            route = subgraph.routes[shapes] = smaller._replace(key=shapes, padding=None)
             if shapes in subgraph.programs:
                 return subgraph.programs[shapes], route
     program = program or load(context, subgraph, route.sizes, advise=advise)

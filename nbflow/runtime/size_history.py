@@ -92,8 +92,11 @@ class SizeHistory:
             return {}
         return {name: None for name in sizes if unusual and name in self.varied} | full
 
-    def borrow(self, bounds: Sizes, waste: Callable[[Sizes], float]) -> Loan | None:
-        """Take note of `bounds`. The larger ones to run at for now, which `waste` the least."""
+    def borrow(self, bounds: Sizes, roomy: Sizes, waste: Callable[[Sizes], float]) -> Loan | None:
+        """Take note of `bounds`. The larger ones to run at for now, which `waste` the least.
+
+        If no plan can be lent, one is made for `roomy` bounds, which will also serve larger sizes.
+        """
         if bounds in self._planned:
             return None
         same = (other for other in self._planned if other.keys() == bounds.keys())
@@ -102,17 +105,17 @@ class SizeHistory:
         loan = min(loans, key=lambda loan: loan.waste, default=None)
         if loan and loan.waste < _LEAST_DEBT:
             return loan
-        if bounds not in self.too_large:
-            self._planned.append(bounds)
-        return None
+        chosen = bounds if roomy in self.too_large else roomy
+        if chosen not in self.too_large:
+            self._plan(chosen)
+        return None if chosen == bounds else Loan(bounds, chosen, waste(chosen))
 
     def charge(self, loan: Loan) -> None:
         """Take note of a run on `loan`."""
         self._debts[key := frozenset(loan.own.items())] += loan.waste
         if self._debts[key] >= min(1, max(_LEAST_DEBT, self.calls / _EARLY_CALLS)):
             del self._debts[key]
-            self._planned.append(loan.own)
-            self.version = object()
+            self._plan(loan.own)
 
     def withdraw(self, bounds: Sizes) -> None:
         """Take note that there is no room for the plan of `bounds`."""
@@ -139,6 +142,10 @@ class SizeHistory:
         )
         if often or streak >= REPEATS * scale:
             self._make_exact(sizes)
+
+    def _plan(self, bounds: Sizes) -> None:
+        self._planned.append(bounds)
+        self.version = object()
 
     def _make_exact(self, sizes: Sizes) -> None:
         self._exact.append(sizes)
@@ -196,7 +203,7 @@ class FitHistory(SizeHistory):
         """Take over the counts of padded runs."""
         self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
 
-    def borrow(self, bounds: Sizes, waste: Callable[[Sizes], float]) -> None:
+    def borrow(self, bounds: Sizes, roomy: Sizes, waste: Callable[[Sizes], float]) -> None:
         return None
 
     def _make_exact(self, sizes: Sizes) -> None:

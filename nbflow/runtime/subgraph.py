@@ -8,7 +8,8 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from nbflow.compiler.padding.bounds import COSTS, PaddedStep
+from nbflow.compiler.padding.bounds import PaddedStep
+from nbflow.compiler.padding.estimates import COSTS
 from nbflow.compiler.passes import specialise
 from nbflow.compiler.plan import Plan, make_plan
 from nbflow.compiler.sizes import Sizes, all_nodes, dynamic_dims, require_possible
@@ -127,9 +128,10 @@ class Subgraph:
             step = recall(self._padded, form, build, _MOST_PADDED)
         if not step.allows(varying):  # the exact plan has the error
             return exact
-        bounds, obstacle = step.bounds(varying, settled, history.usual)
-        if {**fixed, **bounds} in history.too_large:
-            bounds, obstacle = step.bounds(varying, settled, history.usual, shares=False)
+        choose = partial(step.bounds, varying, settled, history.usual)
+        bounds, obstacle = choose()
+        if fixed | bounds in history.too_large:
+            bounds, obstacle = choose("none")
         if obstacle and bounds == varying:
             return exact._replace(obstacle=obstacle)
 
@@ -138,10 +140,10 @@ class Subgraph:
             suits = fixed.items() <= other.items() and not step.refuser(varying, larger)
             return step.waste(bounds, larger) if suits else math.inf
 
-        if settled.keys() != varying.keys() and (
-            loan := history.borrow({**fixed, **bounds}, waste)
-        ):
-            bounds = {name: loan.borrowed[name] for name in bounds}
+        if settled.keys() != varying.keys():
+            roomy = choose("idle").sizes if skipped else bounds
+            loan = history.borrow(fixed | bounds, fixed | roomy, waste)
+        bounds = {name: loan.borrowed[name] for name in bounds} if loan else bounds
         key, padding = (form, frozenset(bounds.items())), Padding(step, sizes, bounds)
         return Route(exact.version, sizes, key, padding, obstacle, history.counts(sizes), loan)
 

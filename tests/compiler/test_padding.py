@@ -170,5 +170,5 @@ def test_a_card_is_told_of_the_padding_and_then_keeps_larger_products_from_cubla
     assert sum(isinstance(task, LibraryCall) for task in tasks) == (0 if skipped else 2)
     grids = grids_of(tasks, addresses)
     source = "".join(routine.source for grid in grids for routine in grid.routines)
-    assert source.count("__syncthreads_or") == source.count("maximum(minimum(") == len(skipped)
+    assert source.count("__syncthreads_or") == source.count("maximum(minimum<") == len(skipped)
     assert compiles(grids, 90)

@@ -8,7 +8,7 @@ import pytest
 
 import nbflow as nf
 from nbflow import nn
-from nbflow.compiler.padding import bounds
+from nbflow.compiler.padding import bounds, estimates
 from nbflow.runtime.feeds.conversion import bind_sizes
 from nbflow.runtime.memory import eviction
 from nbflow.runtime.size_history import FitHistory
@@ -424,7 +424,7 @@ def test_a_feed_that_misfits_a_dynamic_dim_is_told_why(session):
 
 
 def test_a_shared_bound_that_does_not_fit_gives_way_to_a_near_one(backend, compiled, monkeypatch):
-    monkeypatch.setattr(bounds, "_COMPILE", 10**18)
+    monkeypatch.setattr(estimates, "_COMPILE", 10**18)
     x = nf.placeholder((100, "n"))
     with nf.Session(backend, with_limit(backend, 0.25)) as session:
         step = session.compile(-x)

@@ -93,7 +93,10 @@ class Recorder(NamedTuple):
         return [_End(added, False)], int(handle), bodies
 
     def _launch(self, graph: Any, grid: Grid, after: list[_End], handle: int = 0) -> list[_End]:
-        words = np.array([self.addresses[b] if b else handle for b in grid.arguments], np.uint64)
+        given = (handle if x is None else x for x in grid.arguments)
+        words = np.array(
+            [self.addresses[x] if isinstance(x, Buffer) else x for x in given], np.uint64
+        )
         pointer = np.array([words.ctypes.data], np.uint64)
         launch = cu.CUlaunchConfig()
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid.blocks, 1, 1

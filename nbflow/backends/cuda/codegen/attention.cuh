@@ -8,16 +8,29 @@
 // Tiles of 32 rows would run 1% faster, and take half as long again to compile.
 constexpr int TILE_ROWS = 16, STRIP_ROWS = 16, BLOCK_ROWS = STRIP_ROWS * THREADS / WARP;
 
-// How an operand of shape (batch, Heads, Rows, Columns) lies in memory. `head` counts over both.
-template <int Heads, int Rows, int Columns, int64 BatchStride, int64 HeadStride, int64 RowStride>
+// How an operand of shape (batch, heads, rows, columns) lies in memory. `head` counts over both.
 struct Layout {
-  static constexpr int heads = Heads, rows = Rows, columns = Columns;
+  int heads, rows, columns;
+  int64 batch_stride, head_stride, row_stride;
 
   // An index past the end reads the last element, so a dim of 1 is broadcast.
-  template <class T> static METHOD T* at(T* first, int head, int row, int column = 0) {
-    return first + head / Heads * BatchStride + head % Heads * HeadStride +
-           minimum(row, Rows - 1) * RowStride + minimum(column, Columns - 1);
+  template <class T> METHOD T* at(T* first, int head, int row, int column = 0) const {
+    return first + head / heads * batch_stride + head % heads * head_stride +
+           minimum(row, rows - 1) * row_stride + minimum(column, columns - 1);
   }
+};
+
+// Those of a kernel's operands, in its order. `count` is of all heads in the batch.
+struct Layouts {
+  int count;
+  Layout mask, a, b, c, d;
+};
+
+template <int Columns> struct Operand {
+  const float* first;
+  Layout layout;
+
+  METHOD const float* row(int head, int row) const { return layout.at(first, head, row); }
 };
 
 // 16 rows, spread over a warp as tensor cores need them. A thread has parts of two rows.
@@ -41,23 +54,26 @@ template <int Columns> struct Strip {
   }
 };
 
-template <class Of> DEVICE Strip<Of::columns> load_strip(const float* from, int head, int first) {
-  Strip<Of::columns> strip;
-  strip.each([&](float& x, int half, int column, int) {
-    x = Of::at(from, head, first + strip.row(half))[column];
-  });
+template <int Columns> DEVICE Strip<Columns> load_strip(Operand<Columns> from, int head, int first) {
+  Strip<Columns> strip;
+  const float* rows[] = {from.row(head, first + strip.row(0)), from.row(head, first + strip.row(1))};
+  strip.each([&](float& x, int half, int column, int) { x = rows[half][column]; });
   return strip;
 }
 
 // Results are stored as (batch, rows, heads, columns).
-template <class Of, int Columns>
-DEVICE void store_strip(float* to, int head, int first, Strip<Columns> strip) {
-  strip.each([&](float& x, int half, int column, int n) {
+template <int Columns>
+DEVICE void store_strip(float* to, Layout like, int head, int first, Strip<Columns> strip) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
     const int64 row = first + strip.row(half),
-                at = (head / Of::heads * (int64)Of::rows + row) * Of::heads + head % Of::heads;
-    if (n % 2 == 0 && row < Of::rows)
-      store_pack(to + at * Columns + column, Pack<float, 2>{x, strip[n + 1]});
-  });
+                at = (head / like.heads * (int64)like.rows + row) * like.heads + head % like.heads;
+    if (row >= like.rows) return;
+#pragma unroll
+    for (int n = 0; n < Columns / 8; ++n)
+      store_pack(to + at * Columns + 8 * n + threadIdx.x % 4 * 2,
+                 Pack<float, 2>{strip.at[n][half][0], strip.at[n][half][1]});
+  }
 }
 
 // Rows in shared memory. Their pitch and order let a warp read along or across without conflicts.
@@ -67,15 +83,15 @@ template <int Columns> struct alignas(16) RowTile {
   METHOD float* at(int row, int column) { return &elements[row ^ row / 4 % 2][column]; }
 
   // Start copying the rows from `first` on. Those past the end are zeros.
-  template <class Of> METHOD void fetch(const float* from, int head, int first) {
+  METHOD void fetch(Operand<Columns> from, int head, int first) {
 #pragma unroll
     for (int done = 0; done < TILE_ROWS * Columns; done += 4 * THREADS) {
       const int n = done + 4 * threadIdx.x, row = n / Columns, column = n % Columns;
       if (n < TILE_ROWS * Columns)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                          (uint32)__cvta_generic_to_shared(at(row, column))),
-                     "l"(Of::at(from, head, first + row) + column),
-                     "r"(first + row < Of::rows ? 16 : 0)
+                     "l"(from.row(head, first + row) + column),
+                     "r"(first + row < from.layout.rows ? 16 : 0)
                      : "memory");
     }
   }
@@ -83,19 +99,19 @@ template <int Columns> struct alignas(16) RowTile {
 
 // `visit(start, tile of a, tile of b)` for the rows from `first` to `last`, while the next are
 // copied.
-template <class A, class B, class Visit>
-DEVICE void for_tiles(const float* a, const float* b, int head, int first, int last, Visit visit) {
+template <int A, int B, class Visit>
+DEVICE void for_tiles(Operand<A> a, Operand<B> b, int head, int first, int last, Visit visit) {
   struct Tiles {
-    RowTile<A::columns> a;
-    RowTile<B::columns> b;
+    RowTile<A> a;
+    RowTile<B> b;
   };
   const auto tiles = [](int start) -> Tiles& {
     return ((Tiles*)shared_bytes)[start / TILE_ROWS % 2];
   };
   const auto fetch = [&](int start) {
     if (start >= last) return;
-    tiles(start).a.template fetch<A>(a, head, start);
-    tiles(start).b.template fetch<B>(b, head, start);
+    tiles(start).a.fetch(a, head, start);
+    tiles(start).b.fetch(b, head, start);
   };
   fetch(first);
 #pragma unroll 1
@@ -154,33 +170,35 @@ DEVICE auto times(const Strip<Depth>& strip, RowTile<Columns>& tile) {
   return product;
 }
 
-// What the kernels of one attention share. `Count` is of all heads in the batch. If the queries or
-// the keys are padded, their place says where `sizes` has their true number. If not, it is -1.
-template <int Count, int Queries, int Keys, int Depth, bool Causal, bool Exact, int QueriesPlace,
-          int KeysPlace, class Mask>
+// What the kernels of one attention share. `Depth` is that of the queries and the keys. If those
+// are padded, their place says where `sizes` has their true number. If not, it is -1.
+template <int Depth, int ValueDepth, bool Causal, bool Exact, int QueriesPlace, int KeysPlace>
 struct Attending {
+  static constexpr int depth = Depth, value_depth = ValueDepth;
   static constexpr bool exact = Exact;
   const bool* mask;
+  Layout mask_layout;
   bool own_keys;
-  int head, first; // of this block's own rows
-  int queries, keys; // that are not padding
+  int head, first;          // of this block's own rows
+  int own_rows, other_rows; // that are not padding
 
   // If it is causal, the blocks with the most to do start first.
-  METHOD Attending(int block, const bool* mask, const int64* sizes, bool own_keys)
-      : mask(mask), own_keys(own_keys), head(block % Count),
-        queries(QueriesPlace < 0 ? Queries : sizes[QueriesPlace]),
-        keys(KeysPlace < 0 ? Keys : sizes[KeysPlace]) {
-    first = (own_keys ? block / Count : (Queries - 1) / BLOCK_ROWS - block / Count) * BLOCK_ROWS;
+  METHOD Attending(int block, Layouts of, int others, const bool* mask, const int64* sizes,
+                   bool own_keys)
+      : mask(mask), mask_layout(of.mask), own_keys(own_keys), head(block % of.count) {
+    const int number = block / of.count;
+    first = (own_keys ? number : (of.a.rows - 1) / BLOCK_ROWS - number) * BLOCK_ROWS;
+    const int own = own_keys ? KeysPlace : QueriesPlace, other = own_keys ? QueriesPlace : KeysPlace;
+    own_rows = own < 0 ? of.a.rows : sizes[own];
+    other_rows = other < 0 ? others : sizes[other];
   }
 
   // `for_tiles`, without those that are padding, or hidden from this block or this warp.
-  template <class A, class B, class Visit>
-  METHOD void for_visible(const float* a, const float* b, Visit visit) const {
+  template <class A, class B, class Visit> METHOD void for_visible(A a, B b, Visit visit) const {
     const int warp = first + threadIdx.x / WARP * STRIP_ROWS;
-    const int own_rows = own_keys ? keys : queries, other_rows = own_keys ? queries : keys;
     const int from = Causal && own_keys ? first : 0;
     const int to = Causal && !own_keys ? minimum(other_rows, first + BLOCK_ROWS) : other_rows;
-    for_tiles<A, B>(a, b, head, from, first < own_rows ? to : 0, [&](int start, auto& x, auto& y) {
+    for_tiles(a, b, head, from, first < own_rows ? to : 0, [&](int start, auto& x, auto& y) {
       const bool meet = own_keys ? warp < start + TILE_ROWS : start < warp + STRIP_ROWS;
       if (warp < own_rows && (meet || !Causal)) visit(start, x, y);
     });
@@ -195,9 +213,9 @@ struct Attending {
     scores.each([&](float& score, int half, int column, int) {
       const int row = first + scores.row(half), other = start + column;
       const int query = own_keys ? other : row, key = own_keys ? row : other;
-      const bool exists =
-          (own_keys ? Queries : Keys) % TILE_ROWS == 0 || other < (own_keys ? Queries : Keys);
-      const bool allowed = exists & (!Causal | (key <= query)) & *Mask::at(mask, head, query, key);
+      const bool exists = (other_rows % TILE_ROWS == 0) | (other < other_rows);
+      const bool allowed =
+          exists & (!Causal | (key <= query)) & *mask_layout.at(mask, head, query, key);
       score = allowed ? score * scale() : -infinity();
     });
     return scores;
@@ -217,14 +235,17 @@ template <class Join> DEVICE float over_row(float x, Join join) {
 }
 
 // The softmax is taken on the way: when a row's largest score rises, its sums are scaled down.
-template <class Shared, class Q, class K, class V>
-DEVICE void attend(int block, const float* q, const float* k, const float* v, const bool* mask,
-                   const int64* sizes, float* y, float* lse) {
-  const Shared it(block, mask, sizes, false);
-  const auto queries = load_strip<Q>(q, it.head, it.first);
-  Strip<V::columns> result{};
+template <class Shared>
+DEVICE void attend(int block, Layouts of, const float* q, const float* k, const float* v,
+                   const bool* mask, const int64* sizes, float* y, float* lse) {
+  constexpr int Depth = Shared::depth, ValueDepth = Shared::value_depth;
+  const Shared it(block, of, of.b.rows, mask, sizes, false);
+  const auto queries = load_strip(Operand<Depth>{q, of.a}, it.head, it.first);
+  const Operand<Depth> all_keys{k, of.b};
+  const Operand<ValueDepth> all_values{v, of.c};
+  Strip<ValueDepth> result{};
   float top[] = {-infinity(), -infinity()}, total[] = {0, 0};
-  it.template for_visible<K, V>(k, v, [&](int start, auto& keys, auto& values) {
+  it.for_visible(all_keys, all_values, [&](int start, auto& keys, auto& values) {
     auto weights = it.scores(queries, start, keys);
     float before[] = {top[0], top[1]};
     weights.each([&](float& score, int half, int, int) { top[half] = fmaxf(top[half], score); });
@@ -241,31 +262,34 @@ DEVICE void attend(int block, const float* q, const float* k, const float* v, co
   for (int half = 0; half < 2; ++half) {
     total[half] = over_row(total[half], [](float a, float b) { return a + b; });
     const int row = it.first + result.row(half);
-    if (row < Q::rows && threadIdx.x % 4 == 0)
-      lse[(int64)it.head * Q::rows + row] = top[half] + logf(total[half]);
+    if (row < of.a.rows && threadIdx.x % 4 == 0)
+      lse[(int64)it.head * of.a.rows + row] = top[half] + logf(total[half]);
     total[half] = total[half] == 0 ? 0 : 1 / total[half];
   }
   result.each([&](float& x, int half, int, int) { x *= total[half]; });
-  store_strip<Q>(y, it.head, it.first, result);
+  store_strip(y, of.a, it.head, it.first, result);
 }
 
 // With own rows (q, g) and the others (k, v), the gradient of q. The other way round, those of k
 // and v. `g` is the result's gradient, and `mean` is each query's sum of g times the result.
-template <class Shared, class A, class B, class C, class D, class... Values>
-DEVICE void attend_back(int block, const float* a, const float* b, const float* c, const float* d,
-                        const float* lse, const float* mean, const bool* mask, const int64* sizes,
-                        float* of_a, Values*... of_values) {
+template <class Shared, class... Values>
+DEVICE void attend_back(int block, Layouts of, const float* a, const float* b, const float* c,
+                        const float* d, const float* lse, const float* mean, const bool* mask,
+                        const int64* sizes, float* of_a, Values*... of_values) {
   constexpr bool OwnKeys = sizeof...(Values);
-  constexpr int Queries = OwnKeys ? C::rows : A::rows;
-  const Shared it(block, mask, sizes, OwnKeys);
-  const auto scoring = load_strip<A>(a, it.head, it.first);
-  const auto pulling = load_strip<B>(b, it.head, it.first);
-  Strip<A::columns> first{};
-  Strip<B::columns> second{};
-  it.template for_visible<C, D>(c, d, [&](int start, auto& scored, auto& pulled) {
+  constexpr int Depth = Shared::depth, ValueDepth = Shared::value_depth;
+  const int queries = OwnKeys ? of.c.rows : of.a.rows;
+  const Shared it(block, of, of.c.rows, mask, sizes, OwnKeys);
+  const auto scoring = load_strip(Operand<Depth>{a, of.a}, it.head, it.first);
+  const auto pulling = load_strip(Operand<ValueDepth>{b, of.b}, it.head, it.first);
+  const Operand<Depth> all_scored{c, of.c};
+  const Operand<ValueDepth> all_pulled{d, of.d};
+  Strip<Depth> first{};
+  Strip<ValueDepth> second{};
+  it.for_visible(all_scored, all_pulled, [&](int start, auto& scored, auto& pulled) {
     const auto query = [&](int half, int column) {
-      return (int64)it.head * Queries +
-             minimum(OwnKeys ? start + column : it.first + first.row(half), Queries - 1);
+      return (int64)it.head * queries +
+             minimum(OwnKeys ? start + column : it.first + first.row(half), queries - 1);
     };
     auto weights = it.scores(scoring, start, scored);
     weights.each([&](float& x, int half, int column, int) {
@@ -279,6 +303,6 @@ DEVICE void attend_back(int block, const float* a, const float* b, const float* 
     });
     first += times<Shared::exact, false>(slopes, scored);
   });
-  store_strip<A>(of_a, it.head, it.first, first);
-  (store_strip<B>(of_values, it.head, it.first, second), ...);
+  store_strip(of_a, of.a, it.head, it.first, first);
+  (store_strip(of_values, of.b, it.head, it.first, second), ...);
 }

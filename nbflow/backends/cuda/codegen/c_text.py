@@ -16,6 +16,9 @@ THREADS = 256
 
 WARP = 32
 
+_ARGUMENTS = range(64, 2**31)
+"""The numbers that may be passed at run time. Smaller ones seldom depend on a bound."""
+
 C_TYPES = {
     BFLOAT16: "bfloat16",
     FLOAT32: "float",
@@ -37,6 +40,8 @@ class Routine(NamedTuple):
     """The types of the other arguments, each of which is passed as 64 bits."""
     blocks: int
     shared_bytes: int
+    numbers: tuple[int, ...]
+    """The values of its last arguments."""
     header: str = ""
     """The `.cuh` file that it needs beside the prelude, without its suffix."""
     callee: str = ""
@@ -44,11 +49,38 @@ class Routine(NamedTuple):
 
 
 class Text:
-    """The body of a function, while it is being written."""
+    """The body of a function, while it is being written.
 
-    def __init__(self) -> None:
+    With `any_bound`, its large numbers are arguments, so that plans at other bounds share its code.
+    """
+
+    def __init__(self, any_bound: bool = False) -> None:
         self._lines: list[str] = []
         self._depth = 1
+        self._any_bound = any_bound
+        self._numbers: list[int] = []
+
+    def number(self, value: int) -> str:
+        """A size or a stride."""
+        return self._argument(value) if self._is_argument(value) else str(value)
+
+    def quotient(self, dividend: str, divisor: int) -> str:
+        """Of a number that is not negative. Division is fast only by a literal or by a shift."""
+        if self._is_argument(divisor) and divisor == power_of_two(divisor):
+            return f"({dividend} >> {self._argument(divisor.bit_length() - 1)})"
+        return dividend + f" / {divisor}" * (divisor > 1)
+
+    def remainder(self, dividend: str, divisor: int) -> str:
+        if self._is_argument(divisor) and divisor == power_of_two(divisor):
+            return f"({dividend} & {self._argument(divisor - 1)})"
+        return f"{dividend} % {divisor}"
+
+    def _is_argument(self, value: int) -> bool:
+        return self._any_bound and value in _ARGUMENTS
+
+    def _argument(self, value: int) -> str:
+        self._numbers.append(value)
+        return f"n{len(self._numbers) - 1}"
 
     def line(self, statement: str) -> None:
         self._lines.append("  " * self._depth + statement)
@@ -86,12 +118,14 @@ class Text:
         self, prefix: str, parameters: dict[str, str], blocks: int, shared_bytes: int = 0
     ) -> Routine:
         """The text as a routine. `parameters` gives a type for each name."""
+        parameters = parameters | {f"n{number}": "int" for number in range(len(self._numbers))}
         declared = [
             f"{kind} {'__restrict__ ' * kind.endswith('*')}{name}"
             for name, kind in parameters.items()
         ]
         name, source = self.function(prefix, "DEVICE void", ["int block", *declared])
-        return Routine(name, source, tuple(parameters.values()), blocks, shared_bytes)
+        kinds = tuple(parameters.values())
+        return Routine(name, source, kinds, blocks, shared_bytes, tuple(self._numbers))
 
 
 def literal(value: float, dtype: DType) -> str:

@@ -22,7 +22,7 @@ class Grid(NamedTuple):
     name: str
     source: str
     routines: list[Routine]
-    arguments: list[Buffer | None]
+    arguments: list[Buffer | int | None]
     blocks: int
     shared_bytes: int
 
@@ -32,11 +32,11 @@ def side_by_side(calls: Sequence[Call]) -> Iterator[Grid]:
     batch: list[Call] = []
     words = 0
     for each in calls:
-        if batch and words + len(each.arguments) > _MOST_ARGUMENTS:
+        if batch and words + len(each.routine.parameters) > _MOST_ARGUMENTS:
             yield _grid(batch)
             batch, words = [], 0
         batch.append(each)
-        words += len(each.arguments)
+        words += len(each.routine.parameters)
     if batch:
         yield _grid(batch)
 
@@ -49,13 +49,14 @@ def _grid(calls: Sequence[Call]) -> Grid:
     # Blocks start in order. A routine with few has the most for each to do, so it goes first.
     routines = sorted(grouped, key=lambda routine: (routine.blocks, routine.name))
     text, blocks = Text(), 0
-    arguments: list[Buffer | None] = []
+    arguments: list[Buffer | int | None] = []
     for routine in routines:
         first, copies = blocks, len(grouped[routine])
         blocks += routine.blocks * copies
-        with text.when([f"blockIdx.x < {blocks}"]):
+        with text.when([f"blockIdx.x < {blocks}"] * (routine is not routines[-1])):
             _dispatch(text, routine, f"blockIdx.x - {first}", copies, len(arguments))
-        arguments += [argument for each in grouped[routine] for argument in each.arguments]
+        for each in grouped[routine]:
+            arguments += [*each.arguments, *routine.numbers]
     parameter = f"const __grid_constant__ Arguments<{len(arguments)}> arguments"
     name, source = text.function("launch", _ENTRY, [parameter])
     shared_bytes = max(routine.shared_bytes for routine in routines)
@@ -66,7 +67,8 @@ def _dispatch(text: Text, routine: Routine, block: str, copies: int, start: int)
     text.define("uint32", "block", block)
     skipped = f" + block / {routine.blocks} * {len(routine.parameters)}" * (copies > 1)
     text.define("uint32", "first", f"{start}{skipped}")
-    words = [f"({kind})arguments.at[first + {n}]" for n, kind in enumerate(routine.parameters)]
+    casts = ("(int)(uint64)" if kind == "int" else f"({kind})" for kind in routine.parameters)
+    words = [f"{cast}arguments.at[first + {n}]" for n, cast in enumerate(casts)]
     own_block = "block" + f" % {routine.blocks}" * (copies > 1)
     text.line("await_earlier_launches();")  # the way to the routine is found in the meantime
     text.line(f"return {call(routine.name, own_block, *words)};")

@@ -28,7 +28,7 @@ class Printer:
     ) -> None:
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
         kernel, self.vector = vectorised or (kernel, None)
-        self.kernel, self.text = kernel, Text()
+        self.kernel, self.text = kernel, Text(any_bound=bool(kernel.padding))
         self.variables = {code: f"v{number}" for number, code in enumerate(kernel.code)}
         self.names = {code: name + self._part(code) for code, name in self.variables.items()}
         """What stands for each instruction's value, at one position on the vector axis."""
@@ -38,12 +38,11 @@ class Printer:
 
     def locate(self, axes: Sequence[Axis], flat: str) -> None:
         """Define `axes` as the position that has the row-major number `flat` among them."""
+        text = self.text
         for number, axis in enumerate(axes):
-            stride = count(axes[number + 1 :])
-            position = f"({self._unsigned}){flat}" + f" / {stride}" * (stride > 1)
-            self.text.define(
-                self.int, f"i{axis.number}", position + f" % {axis.size}" * bool(number)
-            )
+            position = text.quotient(f"({self._unsigned}){flat}", count(axes[number + 1 :]))
+            position = text.remainder(position, axis.size) if number else position
+            text.define(self.int, f"i{axis.number}", position)
 
     def is_pack(self, code: Scalar) -> bool:
         return self.vector in self.kernel.varies[code]
@@ -139,7 +138,7 @@ class Printer:
             else:  # unsigned division is cheaper, and a dividend is never negative
                 dividend = f"({self._unsigned})({self._index(term.dividend)})"
                 name = f"({self.int})({dividend} / {term.divisor})"
-            terms.append(name + f" * {times}" * (times != 1))
+            terms.append(name + f" * {self.text.number(times)}" * (times != 1))
         return " + ".join([*terms, str(index.offset)] if index.offset or not terms else terms)
 
 

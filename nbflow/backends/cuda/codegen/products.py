@@ -21,11 +21,13 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     printer = Printer(kernel)
     text, kind = printer.text, C_TYPES[matrices.a.value.dtype]
     batches, down, across = tile.grid(matrices)
-    text.define("int", "batch", f"block / {down * across}")
+    tiles, number = text.quotient("(uint32)block", across), printer.int
+    text.define("int", "batch", text.quotient(tiles, down) if batches > 1 else 0)
     printer.locate(matrices.batch, "batch")
-    first_row = f"({printer.int})(block / {across} % {down}) * {tile.rows}"
-    text.define(printer.int, "first_a", first_row)
-    text.define(printer.int, "first_b", f"({printer.int})(block % {across}) * {tile.columns}")
+    first_row = text.remainder(tiles, down) if batches > 1 else tiles
+    text.define(number, "first_a", f"({number})({first_row}) * {tile.rows}")
+    first_column = text.remainder("(uint32)block", across)
+    text.define(number, "first_b", f"({number})({first_column}) * {tile.columns}")
     panels = [
         instance("Panel", kind, size, own, tile.depth, factor.along_k, factor.width)
         for factor, size, own in zip(matrices[1:3], tile[:2], tile.own, strict=True)
@@ -76,19 +78,21 @@ def _pitch(kernel: Kernel, factor: Factor) -> int | None:
 def _multiply_matrices(
     printer: Printer, matrices: Matrices, tile: Tile, pitches: list[int | None]
 ) -> None:
-    arguments: list[object] = []
+    text, arguments = printer.text, []
     printer.locate(printer.kernel.inner, "0")
     for side, factor, pitch in zip("ab", matrices[1:3], pitches, strict=True):
         printer.locate(factor.axes, f"first_{side}")
-        left = f"{count(factor.axes)} - first_{side}"
-        arguments += [f"&{printer.element(factor.value)}", pitch, left]
+        left = f"{text.number(count(factor.axes))} - first_{side}"
+        arguments += [f"&{printer.element(factor.value)}", text.number(pitch or 0), left]
     stretches = _stretches(printer, matrices, tile)
-    printer.text.line(call("Product::multiply_matrices", matrices.k, *stretches, *arguments) + ";")
+    text.line(
+        call("Product::multiply_matrices", text.number(matrices.k), *stretches, *arguments) + ";"
+    )
 
 
-def _stretches(printer: Printer, matrices: Matrices, tile: Tile) -> tuple[int, object]:
+def _stretches(printer: Printer, matrices: Matrices, tile: Tile) -> tuple[str, str]:
     """A length into which k can be cut, and how much at the start of each cut is not padding."""
-    kernel = printer.kernel
+    kernel, number = printer.kernel, printer.text.number
     for test in kernel.padding:
         position, size = test.args
         moving = [axis for axis in kernel.inner if axis in kernel.varies[test]]
@@ -98,9 +102,9 @@ def _stretches(printer: Printer, matrices: Matrices, tile: Tile) -> tuple[int, o
             if length == matrices.k or length % tile.depth == 0:
                 printer.run(in_order([position, size]))
                 left = f"{printer.names[size]} - {printer.names[position]}"
-                true = f"maximum(minimum({left}, {moving[0].size}LL), 0LL)"
-                return length, f"{true} * {length // moving[0].size}"
-    return matrices.k, matrices.k
+                true = f"maximum(minimum<int64>({left}, {number(moving[0].size)}), 0LL)"
+                return number(length), f"{true} * {length // moving[0].size}"
+    return number(matrices.k), number(matrices.k)
 
 
 def _multiply(printer: Printer, matrices: Matrices, tile: Tile) -> None:

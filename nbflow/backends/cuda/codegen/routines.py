@@ -65,13 +65,19 @@ def written_call(
     outputs: Sequence[Buffer | Strided],
     blocks: int,
     shared_bytes: int = 0,
+    numbers: Sequence[int] = (),
+    any_bound: bool = False,
 ) -> WrittenCall:
-    """`template<sizes>(block, inputs..., outputs...)` from a `.cuh` file, as a task."""
+    """`template<sizes>(block, {numbers}?, inputs..., outputs...)` from a `.cuh` file, as a task.
+
+    See `Text` for `any_bound`.
+    """
     operands = [Strided.whole(x) if isinstance(x, Buffer) else x for x in (*inputs, *outputs)]
     parameters = {f"b{n}": f"{C_TYPES[x.buffer.dtype]}*" for n, x in enumerate(operands)}
     pointers = (f"b{n} + {x.offset}" for n, x in enumerate(operands))
-    text, buffers = Text(), [x.buffer for x in operands]
-    text.line(c_text.call(c_text.instance(template, *sizes), "block", *pointers) + ";")
+    text, buffers = Text(any_bound), [x.buffer for x in operands]
+    listed = ["{" + ", ".join(map(text.number, numbers)) + "}"] if numbers else []
+    text.line(c_text.call(c_text.instance(template, *sizes), "block", *listed, *pointers) + ";")
     routine = text.routine(template, parameters, blocks, shared_bytes)._replace(header=header)
     return WrittenCall(
         part_of.device, part_of.nodes, routine, buffers[: len(inputs)], buffers[len(inputs) :]

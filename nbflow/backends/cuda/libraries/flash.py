@@ -84,18 +84,26 @@ class Flash(CudaFunction):
         outputs: list[Strided],
     ) -> Task:
         """One kernel, whose blocks share out the rows of `heads[0]`."""
-        q, k, v, *_, mask, true_sizes = call.inputs
+        q, _, v, *_, mask, true_sizes = call.inputs
         count, pitch = math.prod(q.shape[:2]), (q.shape[3] | 8) + (v.shape[3] | 8)
-        sizes = count, q.shape[2], k.shape[2], q.shape[3], self.causal, self.exact
-        shared = instance("Attending", *sizes, *self.places, _layout(mask, q))
-        arguments = [shared, *(_layout(x, q) for x in heads)]
+        settings = q.shape[3], v.shape[3], self.causal, self.exact, *self.places
+        layouts = [count, *(number for x in (mask, *heads) for number in _layout(x, q))]
         blocks = count * ceil_div(heads[0].shape[2], _BLOCK_ROWS)
         inputs, two_tiles = (
             [*heads, *sums, mask, true_sizes],
             2 * _TILE_ROWS * pitch * FLOAT32.itemsize,
         )
         task = written_call(
-            "attention", call, kernel, arguments, inputs, outputs, blocks, two_tiles
+            "attention",
+            call,
+            kernel,
+            [instance("Attending", *settings)],
+            inputs,
+            outputs,
+            blocks,
+            two_tiles,
+            layouts,
+            any_bound=max(self.places) >= 0,
         )
         task.operations = self.work * len(outputs) // len(call.outputs)
         return task
@@ -115,6 +123,6 @@ class FlashGradient(Flash):
         ]
 
 
-def _layout(x: Strided, q: Strided) -> str:
+def _layout(x: Strided, q: Strided) -> tuple[int, ...]:
     strides = (stride * (size > 1) for size, stride in zip(x.shape, x.strides[:3], strict=False))
-    return instance("Layout", q.shape[1], *x.shape[2:], *strides)
+    return q.shape[1], *x.shape[2:], *strides
