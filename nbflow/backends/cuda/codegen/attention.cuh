@@ -224,7 +224,9 @@ struct Attending {
 
 // exp(score - top), which is 0 for a hidden score even if all of its row is hidden.
 DEVICE float weight_of(float score, float top) {
-  return score == -infinity() ? 0 : __expf(score - top);
+  float weight;  // `__expf` would keep numbers below 1e-38, by a branch that costs a tenth of the time
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"((score - top) * 1.44269504f));
+  return score == -infinity() ? 0 : weight;
 }
 
 // The four threads that share a row all get its total.

@@ -62,23 +62,24 @@ class Text:
 
     def number(self, value: int) -> str:
         """A size or a stride."""
-        return self._argument(value) if self._is_argument(value) else str(value)
+        return self.argument(value) if self._is_argument(value) else str(value)
 
     def quotient(self, dividend: str, divisor: int) -> str:
         """Of a number that is not negative. Division is fast only by a literal or by a shift."""
         if self._is_argument(divisor) and divisor == power_of_two(divisor):
-            return f"({dividend} >> {self._argument(divisor.bit_length() - 1)})"
+            return f"({dividend} >> {self.argument(divisor.bit_length() - 1)})"
         return dividend + f" / {divisor}" * (divisor > 1)
 
     def remainder(self, dividend: str, divisor: int) -> str:
         if self._is_argument(divisor) and divisor == power_of_two(divisor):
-            return f"({dividend} & {self._argument(divisor - 1)})"
+            return f"({dividend} & {self.argument(divisor - 1)})"
         return f"{dividend} % {divisor}"
 
     def _is_argument(self, value: int) -> bool:
         return self._any_bound and value in _ARGUMENTS
 
-    def _argument(self, value: int) -> str:
+    def argument(self, value: int) -> str:
+        """The name of a new parameter, which is given `value`."""
         self._numbers.append(value)
         return f"n{len(self._numbers) - 1}"
 

@@ -25,6 +25,7 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     text.define("int", "batch", text.quotient(tiles, down) if batches > 1 else 0)
     printer.locate(matrices.batch, "batch")
     first_row = text.remainder(tiles, down) if batches > 1 else tiles
+    first_row = _padding_last(printer, matrices, tile, first_row)
     text.define(number, "first_a", f"({number})({first_row}) * {tile.rows}")
     first_column = text.remainder("(uint32)block", across)
     text.define(number, "first_b", f"({number})({first_column}) * {tile.columns}")
@@ -47,6 +48,21 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
         "product", batches * down * across, tile.shared_bytes(matrices.staging)
     )
     return routine._replace(header="product", callee=product * plain)
+
+
+def _padding_last(printer: Printer, matrices: Matrices, tile: Tile, number: str) -> str:
+    """Which tile down the rows comes as `number`, if the first tiles of all sequences come first.
+
+    Blocks are dealt out in order, so those that have work then get a multiprocessor each.
+    """
+    kernel, text, axes = printer.kernel, printer.text, matrices.a.axes
+    padded = [
+        n for n, axis in enumerate(axes) for test in kernel.padding if axis in kernel.varies[test]
+    ]
+    if not padded or not padded[0] or count(axes[padded[0] :]) % tile.rows:
+        return number
+    sequences, each = count(axes[: padded[0]]), count(axes[padded[0] :]) // tile.rows
+    return f"{text.remainder(number, sequences)} * {text.argument(each)} + {text.quotient(number, sequences)}"
 
 
 def _leave_if_padding(printer: Printer, matrices: Matrices, tile: Tile, test: Scalar) -> None:
