@@ -106,7 +106,7 @@ class SizeHistory:
         if loan and loan.waste < _LEAST_DEBT:
             return loan
         chosen = bounds if roomy in self.too_large else roomy
-        if chosen not in self.too_large:
+        if chosen not in self.too_large and chosen not in self._planned:
             self._plan(chosen)
         return None if chosen == bounds else Loan(bounds, chosen, waste(chosen))
 

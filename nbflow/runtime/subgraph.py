@@ -48,6 +48,7 @@ class Route(NamedTuple):
     counted: bool = False
     """Whether the history has to be told of each padded run."""
     loan: Loan | None = None
+    """If its bounds are larger than its own, which have no plan yet."""
 
 
 class Subgraph:

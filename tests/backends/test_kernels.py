@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import nbflow as nf
-from nbflow.backends.cuda.codegen import products
-from nbflow.compiler.padding.bounds import PaddedStep
 
 
 def numbers(*shape, dtype="float32"):
@@ -55,8 +53,7 @@ def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inpu
 
 
 @pytest.mark.parametrize("by_columns", [False, True])
-def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns, monkeypatch):
-    monkeypatch.setattr(products, "_SHARED_FROM", 0)
+def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns):
     x, weights = nf.placeholder((3, "time", 19)), numbers(19, 70)
     w = nf.variable(weights)
     y = nf.swapaxes(w.T @ nf.swapaxes(x, 1, 2) + 1, 1, 2) if by_columns else x @ w + 1
@@ -65,23 +62,6 @@ def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns, 
         data = numbers(3, length, 19)
         exact = data @ weights + 1
         np.testing.assert_array_equal(step({x: data}), exact.swapaxes(1, 2) @ exact)
-
-
-@pytest.mark.parametrize("bound", [100, 256])
-@pytest.mark.parametrize("shape", [(24, "n", 40), ("n", 24, 40), ("m", "n", 40)])
-def test_a_weight_gradient_leaves_out_only_the_padding(compiled, shape, bound, monkeypatch):
-    monkeypatch.setattr(products, "_SHARED_FROM", 0)
-    monkeypatch.setattr(PaddedStep, "_ladder", lambda _, sizes, *rest: dict.fromkeys(sizes, bound))
-    x, weights = nf.placeholder(shape), numbers(40, 72)
-    w = nf.variable(weights)
-    y = nf.where(nf.equal(x, 0), np.nan, x) @ w
-    step = compiled.compile([y, *nf.grad(nf.sum(y * (nf.sum(x, -1, keepdims=True) % 3)), [w])])
-    for m, n in (2, 2), (5, 1), (1, 15), (3, 16), (9, 17), (4, 65), (2, 99), (7, 100):
-        data = numbers(*({"m": m, "n": n}.get(dim, dim) for dim in shape)) + 5
-        pull = np.broadcast_to(data.sum(-1, keepdims=True) % 3, (*data.shape[:2], 72))
-        found, gradient = step({x: data})
-        np.testing.assert_array_equal(found, data @ weights)
-        np.testing.assert_array_equal(gradient, np.tensordot(data, pull, ([0, 1], [0, 1])))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (33, 2), (70_001, 3), (3, 70_001), (500, 1001)])

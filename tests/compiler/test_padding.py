@@ -172,3 +172,17 @@ def test_a_card_is_told_of_the_padding_and_then_keeps_larger_products_from_cubla
     source = "".join(routine.source for grid in grids for routine in grid.routines)
     assert source.count("__syncthreads_or") == source.count("maximum(minimum<") == len(skipped)
     assert compiles(grids, 90)
+
+
+def test_a_cards_products_and_attentions_have_the_same_code_at_the_next_bound():
+    x, w = nf.placeholder((128, "time", 32)), nf.placeholder((32, 32))
+    h = x @ w
+    graph = step_of([x, w], nf.grad(nf.sum(nf.sin(nf.attention(h, h, h))), [x]))
+    padded, found = PaddedStep(graph, (), {}, "gpu", {"time"}), []
+    for time in 512, 1024:
+        sizes = padded.compiled_at({"time": time})
+        grids = grids_of(*planned(padded.graph.feeds, padded.graph.fetches, sizes=sizes))
+        found.append([grid for grid in grids if grid.routines[0].header])
+    assert {grid.routines[0].header for grid in found[0]} == {"product", "attention"}
+    for near, far in zip(*found, strict=True):
+        assert near.source == far.source and far.blocks == 2 * near.blocks

@@ -431,3 +431,16 @@ def test_a_shared_bound_that_does_not_fit_gives_way_to_a_near_one(backend, compi
         for n in range(100, 125):
             np.testing.assert_array_equal(step({x: rows(100, n)}), -rows(100, n))
     assert [n for _, n in compiled] == [100, 4096, 128]
+
+
+@pytest.mark.parametrize("in_fit", [False, True])
+def test_where_padding_is_skipped_a_loop_starts_at_a_roomier_bound(session, monkeypatch, in_fit):
+    monkeypatch.setitem(estimates.COSTS, "cpu", estimates.COSTS["gpu"])
+    x, w = nf.placeholder((1, "n")), nf.variable(rows(512, 512) / 512)
+    y = nf.mean((x[..., None] * w[0]) @ w @ w)
+    step = session.compile(y)
+    step.sizes = FitHistory([x], short=False) if in_fit else step.sizes
+    for feeds in {x: rows(1, 2)}, {x: rows(1, 3)}:
+        assert step(feeds) == pytest.approx(nf.Session("reference").run(y, feeds), abs=1e-7)
+    first, *_, last = (bound_of(step, x, 4 + n % 16) for n in range(5000))
+    assert (first, last) == (512 if in_fit else 4096, 512)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbflow.backends.cuda.codegen import routines
-from nbflow.backends.cuda.codegen.launches import Grid, side_by_side
+from nbflow.backends.cuda.codegen.launches import Grid, side_by_side, with_joint_entries
 from nbflow.backends.cuda.hazards import dependencies, direct
 from nbflow.backends.cuda.target import Loop
 from nbflow.compiler.buffers import Buffer
@@ -46,7 +46,8 @@ def schedule(
         members = [tasks[member] for member in group]
         bodies = [schedule(body, addresses, multiprocessors) for body in members[0].bodies]
         stages.append(Stage(members, after, _grids(members, multiprocessors), bodies))
-    return stages
+    joined = iter(with_joint_entries([grid for stage in stages for grid in stage.grids]))
+    return [stage._replace(grids=[next(joined) for _ in stage.grids]) for stage in stages]
 
 
 def all_grids(stages: Sequence[Stage]) -> Iterator[Grid]:

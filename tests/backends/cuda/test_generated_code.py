@@ -179,11 +179,10 @@ def test_a_tile_is_no_deeper_than_a_product_of_32():
     assert choose_tile(as_matrices(product.kernel), MULTIPROCESSORS).depth <= 32
 
 
-def test_like_products_share_the_code_of_their_loop_and_a_module():
-    pytest.importorskip("cuda.bindings")
-    from nbflow.backends.cuda.codegen import nvrtc
-
+def test_like_products_share_an_entry_point_and_choose_their_routine_by_an_argument():
     x, w = nf.placeholder((8192, 128)), nf.variable(np.ones((128, 128), "float32"))
-    grids = grids_of(*planned([x], [nf.exp(nf.relu(x @ w) @ w)]))
-    assert len(grids) == 2 and len({grid.routines[0].callee for grid in grids} - {""}) == 1
-    assert len(nvrtc.build(grids, 90, cores=16)) == 1
+    first, second = grids = grids_of(*planned([x], [nf.exp(nf.relu(x @ w) @ w) + x]))
+    assert first.name == second.name and len(first.arguments) == len(second.arguments)
+    chosen = [grid.routines[grid.arguments[0]].source for grid in grids]
+    assert ["expf" in source for source in chosen] == [False, True]
+    assert compiles(grids, 90)

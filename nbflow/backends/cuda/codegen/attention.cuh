@@ -54,9 +54,11 @@ template <int Columns> struct Strip {
   }
 };
 
-template <int Columns> DEVICE Strip<Columns> load_strip(Operand<Columns> from, int head, int first) {
+template <int Columns>
+DEVICE Strip<Columns> load_strip(Operand<Columns> from, int head, int first) {
   Strip<Columns> strip;
-  const float* rows[] = {from.row(head, first + strip.row(0)), from.row(head, first + strip.row(1))};
+  const float* rows[] = {from.row(head, first + strip.row(0)),
+                         from.row(head, first + strip.row(1))};
   strip.each([&](float& x, int half, int column, int) { x = rows[half][column]; });
   return strip;
 }
@@ -188,7 +190,8 @@ struct Attending {
       : mask(mask), mask_layout(of.mask), own_keys(own_keys), head(block % of.count) {
     const int number = block / of.count;
     first = (own_keys ? number : (of.a.rows - 1) / BLOCK_ROWS - number) * BLOCK_ROWS;
-    const int own = own_keys ? KeysPlace : QueriesPlace, other = own_keys ? QueriesPlace : KeysPlace;
+    const int own = own_keys ? KeysPlace : QueriesPlace;
+    const int other = own_keys ? QueriesPlace : KeysPlace;
     own_rows = own < 0 ? of.a.rows : sizes[own];
     other_rows = other < 0 ? others : sizes[other];
   }
@@ -224,7 +227,8 @@ struct Attending {
 
 // exp(score - top), which is 0 for a hidden score even if all of its row is hidden.
 DEVICE float weight_of(float score, float top) {
-  float weight;  // `__expf` would keep numbers below 1e-38, by a branch that costs a tenth of the time
+  // `__expf` would keep numbers below 1e-38, at the cost of a tenth of the time.
+  float weight;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"((score - top) * 1.44269504f));
   return score == -infinity() ? 0 : weight;
 }

@@ -19,6 +19,9 @@ WARP = 32
 _ARGUMENTS = range(64, 2**31)
 """The numbers that may be passed at run time. Smaller ones seldom depend on a bound."""
 
+_MOST_NUMBERS = 128
+"""Further ones are written out, so that a launch has room for all of a routine's arguments."""
+
 C_TYPES = {
     BFLOAT16: "bfloat16",
     FLOAT32: "float",
@@ -76,7 +79,7 @@ class Text:
         return f"{dividend} % {divisor}"
 
     def _is_argument(self, value: int) -> bool:
-        return self._any_bound and value in _ARGUMENTS
+        return self._any_bound and value in _ARGUMENTS and len(self._numbers) < _MOST_NUMBERS
 
     def argument(self, value: int) -> str:
         """The name of a new parameter, which is given `value`."""

@@ -1,4 +1,8 @@
-"""Putting independent calls side by side in one launch, because a launch costs microseconds."""
+"""Putting independent calls side by side in one launch, because a launch costs microseconds.
+
+Launches that call the same large function also share an entry point, because it is assembled once
+for each.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nbflow.backends.cuda.codegen.c_text import Routine, Text, call
+from nbflow.backends.cuda.codegen.c_text import Routine, Text, call, ceil_div
 from nbflow.backends.cuda.codegen.routines import Call
 from nbflow.compiler.buffers import Buffer
 
 _MOST_ARGUMENTS = 512
 """Every driver takes 4 KiB of parameters."""
+
+_MOST_JOINED = 6
+"""Routines behind one entry point. More would leave cores idle while it is compiled."""
 
 _ENTRY = 'extern "C" __global__ void __launch_bounds__(THREADS)'
 
@@ -41,6 +48,50 @@ def side_by_side(calls: Sequence[Call]) -> Iterator[Grid]:
         yield _grid(batch)
 
 
+def with_joint_entries(grids: Sequence[Grid]) -> list[Grid]:
+    """The same launches. Those with a common `callee` choose their routine by an argument."""
+    alike: defaultdict[str, dict[str, Routine]] = defaultdict(dict)
+    for routine in filter(None, map(_joinable, grids)):
+        alike[routine.callee][routine.name] = routine
+    entries: dict[str, Grid] = {}
+    for named in alike.values():
+        parts = ceil_div(len(named), _MOST_JOINED)
+        for group in ([named[name] for name in sorted(named)[n::parts]] for n in range(parts)):
+            entries |= dict.fromkeys((routine.name for routine in group), _joint_entry(group))
+
+    def joined(grid: Grid) -> Grid:
+        if (routine := _joinable(grid)) is None:
+            return grid
+        entry = entries[routine.name]
+        choice = [other.name for other in entry.routines].index(routine.name)
+        arguments = [choice, *grid.arguments, *entry.arguments[1 + len(grid.arguments) :]]
+        return grid._replace(
+            name=entry.name, source=entry.source, routines=entry.routines, arguments=arguments
+        )
+
+    return list(map(joined, grids))
+
+
+def _joinable(grid: Grid) -> Routine | None:
+    """The routine of a launch that is one call, if it has a callee."""
+    routine = grid.routines[0]
+    alone = len(grid.arguments) == len(routine.parameters)
+    return routine if alone and routine.callee else None
+
+
+def _joint_entry(routines: list[Routine]) -> Grid:
+    text, words = Text(), 1 + max(len(routine.parameters) for routine in routines)
+    for number, routine in enumerate(routines):
+        with text.when([f"(uint64)arguments.at[0] == {number}"] * (routine is not routines[-1])):
+            _dispatch(text, routine, "blockIdx.x", 1, 1)
+    return Grid(*_entry(text, words), routines, [0] * words, 0, 0)
+
+
+def _entry(text: Text, words: int) -> tuple[str, str]:
+    parameter = f"const __grid_constant__ Arguments<{words}> arguments"
+    return text.function("launch", _ENTRY, [parameter])
+
+
 def _grid(calls: Sequence[Call]) -> Grid:
     """Calls of one routine share its code, and differ in where their arguments start."""
     grouped: defaultdict[Routine, list[Call]] = defaultdict(list)
@@ -57,10 +108,8 @@ def _grid(calls: Sequence[Call]) -> Grid:
             _dispatch(text, routine, f"blockIdx.x - {first}", copies, len(arguments))
         for each in grouped[routine]:
             arguments += [*each.arguments, *routine.numbers]
-    parameter = f"const __grid_constant__ Arguments<{len(arguments)}> arguments"
-    name, source = text.function("launch", _ENTRY, [parameter])
     shared_bytes = max(routine.shared_bytes for routine in routines)
-    return Grid(name, source, routines, arguments, blocks, shared_bytes)
+    return Grid(*_entry(text, len(arguments)), routines, arguments, blocks, shared_bytes)
 
 
 def _dispatch(text: Text, routine: Routine, block: str, copies: int, start: int) -> None:

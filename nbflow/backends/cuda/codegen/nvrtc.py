@@ -19,14 +19,8 @@ _TURN_CHARACTERS = 1_500
 
 _MOST_MODULES = 16
 
-_TEMPLATE_CHARACTERS = {"product": 6_000, "attention": 20_000}
+_TEMPLATE_CHARACTERS = {"product": 6_000, "attention": 21_000, "segments": 2_400}
 """A use of these headers takes as long to compile as so much generated source."""
-
-_AGAIN_CHARACTERS = 1_300
-"""The same for a routine whose `callee` the module has already."""
-
-_THRIFT = 3
-"""How much more it counts that a module grows than that it is large, since cores are shared."""
 
 
 class Module(NamedTuple):
@@ -55,24 +49,17 @@ def build(
 def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
     """At most so many modules, which are ready at about the same time."""
 
-    def effort(grid: Grid, beside: list[Grid]) -> int:
-        """The characters of generated source that would take as long to compile."""
-        compiled = {routine.callee for other in beside for routine in other.routines} - {""}
-        templates = (
-            _AGAIN_CHARACTERS
-            if routine.callee in compiled
-            else _TEMPLATE_CHARACTERS.get(routine.header, 0)
-            for routine in grid.routines
-        )
-        return len(_generated([grid])) + sum(templates)
+    def effort(grid: Grid) -> int:
+        headers = {routine.callee or routine.name: routine.header for routine in grid.routines}
+        templates = sum(_TEMPLATE_CHARACTERS.get(header, 0) for header in headers.values())
+        return len(_generated([grid])) + templates
 
     shares: list[list[Grid]] = [[] for _ in range(most)]
     totals = [turn * _TURN_CHARACTERS for turn in range(most)]
-    for grid in sorted(grids, key=lambda grid: effort(grid, []), reverse=True):
-        costs = [effort(grid, share) for share in shares]
-        best = min(range(most), key=lambda n: totals[n] + _THRIFT * costs[n])
-        shares[best].append(grid)
-        totals[best] += costs[best]
+    for grid in sorted(grids, key=effort, reverse=True):
+        lightest = totals.index(min(totals))
+        shares[lightest].append(grid)
+        totals[lightest] += effort(grid)
     return [share for share in shares if share]
 
 

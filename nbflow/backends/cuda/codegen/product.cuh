@@ -120,9 +120,9 @@ template <class T, class A, class B, int Depth> struct Tile {
   // products with this tile, and each further one compiles in less than half the time.
   // k is made of stretches, of which only the first `needed` values are not padding.
   template <class StoredA, class StoredB>
-  static __device__ __noinline__ void multiply_matrices(int depth, int stretch, int needed,
-                                                        const StoredA* a, int a_pitch, int rows,
-                                                        const StoredB* b, int b_pitch, int columns) {
+  static __device__ __noinline__ void multiply_matrices(
+      int depth, int stretch, int needed, const StoredA* a, int a_pitch, int rows, const StoredB* b,
+      int b_pitch, int columns) {
     int start = 0, done = 0;
     const auto first_k = [&](int) {
       if (done >= needed) start += stretch, done = 0;

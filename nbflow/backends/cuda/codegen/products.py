@@ -1,6 +1,12 @@
-"""Printing a product: the loads of its two factors and its epilogue, around `product.cuh`."""
+"""Printing a product: the loads of its two factors and its epilogue, around `product.cuh`.
+
+A large product of two plain matrices needs no loads of its own, and calls a function that others
+share. A padded product leaves out the tiles, and the steps along k, that are all padding.
+"""
 
 from __future__ import annotations
+
+import math
 
 from nbflow.backends.cuda.codegen.c_text import C_TYPES, THREADS, Routine, call, ceil_div, instance
 from nbflow.backends.cuda.codegen.printer import Printer
@@ -20,15 +26,7 @@ _SHARED_FROM = 10**8
 def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     printer = Printer(kernel)
     text, kind = printer.text, C_TYPES[matrices.a.value.dtype]
-    batches, down, across = tile.grid(matrices)
-    tiles, number = text.quotient("(uint32)block", across), printer.int
-    text.define("int", "batch", text.quotient(tiles, down) if batches > 1 else 0)
-    printer.locate(matrices.batch, "batch")
-    first_row = text.remainder(tiles, down) if batches > 1 else tiles
-    first_row = _padding_last(printer, matrices, tile, first_row)
-    text.define(number, "first_a", f"({number})({first_row}) * {tile.rows}")
-    first_column = text.remainder("(uint32)block", across)
-    text.define(number, "first_b", f"({number})({first_column}) * {tile.columns}")
+    _locate_tile(printer, matrices, tile)
     panels = [
         instance("Panel", kind, size, own, tile.depth, factor.along_k, factor.width)
         for factor, size, own in zip(matrices[1:3], tile[:2], tile.own, strict=True)
@@ -44,10 +42,21 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     else:
         _multiply(printer, matrices, tile)
     _epilogue(printer, matrices, tile)
-    routine = printer.finish(
-        "product", batches * down * across, tile.shared_bytes(matrices.staging)
-    )
-    return routine._replace(header="product", callee=product * plain)
+    blocks, shared_bytes = math.prod(tile.grid(matrices)), tile.shared_bytes(matrices.staging)
+    routine = printer.finish("product", blocks, shared_bytes)
+    return routine._replace(header="product", callee=product if plain else "")
+
+
+def _locate_tile(printer: Printer, matrices: Matrices, tile: Tile) -> None:
+    """Define the block's position on the batch axes, and its first row and column."""
+    text, kind, (batches, down, across) = printer.text, printer.int, tile.grid(matrices)
+    row, column = text.quotient("(uint32)block", across), text.remainder("(uint32)block", across)
+    if batches > 1:
+        printer.locate(matrices.batch, f"({text.quotient(row, down)})")
+        row = text.remainder(row, down)
+    row = _padding_last(printer, matrices, tile, row)
+    text.define(kind, "first_a", f"({kind})({row}) * {tile.rows}")
+    text.define(kind, "first_b", f"({kind})({column}) * {tile.columns}")
 
 
 def _padding_last(printer: Printer, matrices: Matrices, tile: Tile, number: str) -> str:
@@ -56,13 +65,13 @@ def _padding_last(printer: Printer, matrices: Matrices, tile: Tile, number: str)
     Blocks are dealt out in order, so those that have work then get a multiprocessor each.
     """
     kernel, text, axes = printer.kernel, printer.text, matrices.a.axes
-    padded = [
-        n for n, axis in enumerate(axes) for test in kernel.padding if axis in kernel.varies[test]
-    ]
-    if not padded or not padded[0] or count(axes[padded[0] :]) % tile.rows:
+    padded = {axis for test in kernel.padding for axis in kernel.varies[test]}
+    time = next((n for n, axis in enumerate(axes) if axis in padded), 0)
+    sequences, (tiles, ragged) = count(axes[:time]), divmod(count(axes[time:]), tile.rows)
+    if sequences == 1 or ragged:
         return number
-    sequences, each = count(axes[: padded[0]]), count(axes[padded[0] :]) // tile.rows
-    return f"{text.remainder(number, sequences)} * {text.argument(each)} + {text.quotient(number, sequences)}"
+    start = f"{text.remainder(number, sequences)} * {text.argument(tiles)}"
+    return f"{start} + {text.quotient(number, sequences)}"
 
 
 def _leave_if_padding(printer: Printer, matrices: Matrices, tile: Tile, test: Scalar) -> None:
@@ -83,9 +92,8 @@ def _pitch(kernel: Kernel, factor: Factor) -> int | None:
     """How far apart a factor's runs of neighbours are, if it lies in memory as a plain matrix."""
     if factor.value.op != "load" or factor.value.args:
         return None
-    along, apart = (
-        joint_stride(factor.value.payload.address, x) for x in (factor.axes, kernel.inner)
-    )
+    address = factor.value.payload.address
+    along, apart = joint_stride(address, factor.axes), joint_stride(address, kernel.inner)
     if factor.along_k:
         along, apart = apart, along
     return apart if along == 1 else None
@@ -100,10 +108,8 @@ def _multiply_matrices(
         printer.locate(factor.axes, f"first_{side}")
         left = f"{text.number(count(factor.axes))} - first_{side}"
         arguments += [f"&{printer.element(factor.value)}", text.number(pitch or 0), left]
-    stretches = _stretches(printer, matrices, tile)
-    text.line(
-        call("Product::multiply_matrices", text.number(matrices.k), *stretches, *arguments) + ";"
-    )
+    depths = text.number(matrices.k), *_stretches(printer, matrices, tile)
+    text.line(call("Product::multiply_matrices", *depths, *arguments) + ";")
 
 
 def _stretches(printer: Printer, matrices: Matrices, tile: Tile) -> tuple[str, str]:
