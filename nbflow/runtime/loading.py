@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from nbflow.compiler.plan import Plan
 from nbflow.compiler.sizes import Sizes
 from nbflow.ir import dims
@@ -18,6 +20,9 @@ from nbflow.runtime.subgraph import Route, Shapes, Subgraph
 _PATIENCE = 6
 """How many compilations for want of padding go without a warning. A few shapes are no trouble."""
 
+_LARGEST_LENT = 1 / 8
+"""Of a device's memory. A larger plan on loan might keep pushing out those of other steps."""
+
 
 def load_route(
     context: Context, subgraph: Subgraph, shapes: Shapes, history: SizeHistory, *, advise: bool
@@ -31,27 +36,25 @@ def load_route(
             f"padded data.\n  {node.origin}\nFeed fewer different sizes, or do without that op."
         )
     if route.padding:
-        try:
+        fits = lends = False
+        with contextlib.suppress(FedShapeError):  # past the limit on elements
             plan = subgraph.padded_plan(route.padding, context.setup)
-            fits = not (device := _make_room(context, subgraph, plan))
-            if device and route.padding.full and _is_far_too_large(context, plan):
-                raise _refusal(context, subgraph, plan, route.sizes, device, advise)
-        except FedShapeError:  # past the limit on elements
-            fits = False
+            lends = _is_small(context, plan)
+            if lends or not route.loan:
+                fits = not (device := _make_room(context, subgraph, plan))
+                if device and route.padding.full and _is_far_too_large(context, plan):
+                    raise _refusal(context, subgraph, plan, route.sizes, device, advise)
+        if not (fits and lends):
+            history.withdraw({**route.sizes, **route.padding.bounds}, fits or bool(route.loan))
         names = ", ".join(str(dims.as_dim(name)) for name in route.padding.bounds)
         if fits:
             program = _program(context, subgraph, plan, None)
-            if not reason and route.key in subgraph.crowded_out:
-                reason = (
-                    f"for sizes that it has had, because {names} vary in more ways than it keeps "
-                    "plans for.\nGive one of those dims a fixed size."
-                )
+            reason = reason or _why_again(subgraph, route, names)
+        elif (smaller := subgraph.route(shapes, history, context.setup)).key != route.key:
+            if program := subgraph.programs.get(smaller.key):
+                return program, smaller
+            return load_route(context, subgraph, shapes, history, advise=advise)
         else:
-            history.withdraw({**route.sizes, **route.padding.bounds})
-            if (smaller := subgraph.route(shapes, history, context.setup)).key != route.key:
-                if program := subgraph.programs.get(smaller.key):
-                    return program, smaller
-                return load_route(context, subgraph, shapes, history, advise=advise)
             reason = f"for each size of {names}, because it has no room to pad.\nRaise the limit."
             route = subgraph.routes[shapes] = smaller._replace(key=shapes, padding=None)
             if shapes in subgraph.programs:
@@ -77,6 +80,25 @@ def load(
     if device := _make_room(context, subgraph, plan):
         raise _refusal(context, subgraph, plan, sizes, device, advise)
     return _program(context, subgraph, plan, tracer)
+
+
+def _why_again(subgraph: Subgraph, route: Route, names: str) -> str | None:
+    """Why a padded plan that the step has had is gone, if it was not released."""
+    start = "for sizes that it has had, because"
+    if route.key in subgraph.crowded_out:
+        remedy = "Give one of those dims a fixed size."
+        return f"{start} {names} vary in more ways than it keeps plans for.\n{remedy}"
+    if route.counted and route.key in subgraph.pushed_out:
+        return f"{start} there is no room to keep its plans for each {names}.\nRaise the limit."
+    return None
+
+
+def _is_small(context: Context, plan: Plan) -> bool:
+    devices = context.setup.devices
+    shares = (
+        arena.nbytes / devices[name].memory_limit_bytes for name, arena in plan.arenas.items()
+    )
+    return max(shares, default=0) <= _LARGEST_LENT
 
 
 def _refusal(

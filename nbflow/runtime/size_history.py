@@ -71,6 +71,7 @@ class SizeHistory:
         """The latest bounds to get a plan, each with the sizes that are not padded."""
         self.too_large = deque[Sizes](maxlen=_MOST_LENDERS)
         """The latest of those for which there was no room."""
+        self._unlent = deque[Sizes](maxlen=_MOST_LENDERS)
         self._debts = defaultdict[Hashable, float](float)
 
     def padding(self, sizes: Sizes, guessed: Sequence[str] = ()) -> dict[str, int | None]:
@@ -99,14 +100,15 @@ class SizeHistory:
         """
         if bounds in self._planned:
             return None
-        same = (other for other in self._planned if other.keys() == bounds.keys())
+        lenders = (other for other in self._planned if other not in self._unlent)
+        same = (other for other in lenders if other.keys() == bounds.keys())
         larger = (other for other in same if all(other[k] >= n for k, n in bounds.items()))
         loans = (Loan(bounds, other, waste(other)) for other in larger)
         loan = min(loans, key=lambda loan: loan.waste, default=None)
         if loan and loan.waste < _LEAST_DEBT:
             return loan
-        chosen = bounds if roomy in self.too_large else roomy
-        if chosen not in self.too_large and chosen not in self._planned:
+        chosen = bounds if roomy in self._unlent else roomy
+        if chosen not in self._planned:
             self._plan(chosen)
         return None if chosen == bounds else Loan(bounds, chosen, waste(chosen))
 
@@ -117,12 +119,11 @@ class SizeHistory:
             del self._debts[key]
             self._plan(loan.own)
 
-    def withdraw(self, bounds: Sizes) -> None:
-        """Take note that there is no room for the plan of `bounds`."""
-        if bounds in self._planned:
-            self._planned.remove(bounds)
-        if bounds not in self.too_large:
-            self.too_large.append(bounds)
+    def withdraw(self, bounds: Sizes, fits: bool) -> None:
+        """Take note that the plan of `bounds` takes too much memory to be lent, or even to run."""
+        for noted in [self._unlent] if fits else [self._unlent, self.too_large]:
+            if bounds not in noted:
+                noted.append(bounds)
 
     def counts(self, sizes: Sizes) -> bool:
         """Whether padded runs at `sizes` have to be told to `count`."""
@@ -195,7 +196,7 @@ class FitHistory(SizeHistory):
         self.usual |= {name: n for name, n in earlier.usual.items() if name not in self._rows}
         self.varied = earlier.varied.difference(self._rows)
         self.count_on(earlier)
-        self._exact, self._follows = earlier._exact, True
+        self._exact, self.too_large, self._follows = earlier._exact, earlier.too_large, True
         if self._state() == earlier._state():
             self.version = earlier.version
 
@@ -223,24 +224,25 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     """The symbols that seem to count the rows of a batch. A wrong answer only costs time.
 
     Unless one is called "batch", they lead the feeds and have one size. A dim that is looped over
-    or indexed by data, such as time or a graph's nodes, is dearer to mask.
+    or indexed by given ids, such as time or a graph's nodes, is dearer to mask.
     """
-    leading = _leading(fed)
+    found = _leading(fed)
     if "batch" in sizes:
-        unnamed = (name for name in leading if name.startswith(dims.UNNAMED))
-        return ["batch", *(name for name in unnamed if sizes[name] == sizes["batch"])]
-    if len({sizes[name] for name in leading}) != 1:
+        unnamed = (name for name in found if name.startswith(dims.UNNAMED))
+        found = ["batch", *(name for name in unnamed if sizes[name] == sizes["batch"])]
+    if len({sizes[name] for name in found}) != 1:
         return []
     for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):
-        follows = not set(leading).isdisjoint(_symbols(sizes_among(node.attrs.values())))
-        if follows and (node.op.kind is Kind.SCAN or _reads_data(node)):
+        follows = not set(found).isdisjoint(_symbols(sizes_among(node.attrs.values())))
+        if follows and (node.op.kind is Kind.SCAN or _reads_ids(node)):
             return []
-    return leading
+    return found
 
 
-def _reads_data(node: Node) -> bool:
-    """The `arange(n)` of `scores[arange(n), labels]` does not."""
-    return any(each.op.kind is Kind.INPUT for each in ordered(node.inputs))
+def _reads_ids(node: Node) -> bool:
+    """The `arange(n)` of `scores[arange(n), labels]` does not, and nor does an `argmax`."""
+    floats = {x for each in ordered(node.inputs) for x in each.outputs if x.dtype.kind == "f"}
+    return any(each.op.kind is Kind.INPUT for each in ordered(node.inputs, floats))
 
 
 def _leading(fed: Sequence[Value]) -> list[str]:

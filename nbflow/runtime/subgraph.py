@@ -81,6 +81,8 @@ class Subgraph:
         """How many programs have been compiled that padding should have spared."""
         self.crowded_out = deque[Hashable](maxlen=_MOST_ROUTES)
         """The keys of the latest programs that had to make way for others of this step."""
+        self.pushed_out = deque[Hashable](maxlen=_MOST_ROUTES)
+        """Those of the latest that had to make room on a device."""
         self._padded: dict[Hashable, PaddedStep] = {}
         self._batch: list[str] | None = None
 

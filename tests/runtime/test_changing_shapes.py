@@ -157,17 +157,28 @@ def test_a_borrowed_plan_gives_the_true_result_but_a_fit_borrows_none(session, c
 
 
 @pytest.mark.usefixtures("small_bounds")
-@pytest.mark.parametrize("fitted", [False, True])
-def test_a_plan_that_has_no_room_is_not_lent(backend, compiled, fitted):
+@pytest.mark.parametrize(
+    ("megabytes", "bounds"), [(16, [512]), (1, [512, 64]), (0.25, [512, 300, 64])]
+)
+def test_a_plan_that_takes_much_of_the_memory_is_not_lent(backend, compiled, megabytes, bounds):
     x = nf.placeholder((100, "n"))
-    with nf.Session(backend, with_limit(backend, 2)) as session:
-        step, ballast = session.compile(-x), []
-        for n in 5, 1025, 300:
-            if not ballast and n == (300 if fitted else 1025):
-                session.release()
-                ballast.append(session.put(np.ones(200_000, "float32")))
+    with nf.Session(backend, with_limit(backend, megabytes)) as session:
+        step = session.compile(-x)
+        for n in 5, 300, 40:
             np.testing.assert_array_equal(step({x: rows(100, n)}), -rows(100, n))
-        assert compiled[-1] == (100, 512)
+    assert [n for _, n in compiled[1:]] == bounds
+
+
+@pytest.mark.usefixtures("small_bounds")
+def test_one_warning_says_that_two_steps_push_out_each_others_plans(backend):
+    x = nf.placeholder((100, "n"))
+    with nf.Session(backend, with_limit(backend, 0.5)) as session:
+        steps = [session.compile(y) for y in (-x, x + 1)]
+        with pytest.warns(UserWarning, match="no room to keep its plans for each n") as caught:
+            for n in 5, *range(300, 320):
+                for step in steps:
+                    step({x: rows(100, n)})
+    assert len(caught) == len(steps)
 
 
 def test_a_bound_that_does_not_fit_gives_way_to_an_exact_plan(backend, compiled):
@@ -240,12 +251,12 @@ def test_picking_from_each_row_does_not_cost_a_short_batch_a_plan(session, compi
     assert compiled == [(16, 3)]
 
 
-def test_a_dim_called_batch_is_masked_wherever_it_is_and_however_it_is_used(session, compiled):
-    x, order = nf.placeholder(("time", "batch")), nf.placeholder((None,), "int64")
-    mixed = nf.mean(x * x[:, order]) + nf.scan(lambda h, row: (h / 2 + row, h), x[:, 0], x.T)[0]
+def test_a_dim_called_batch_is_masked_wherever_it_is(session, compiled):
+    x, weights = nf.placeholder(("time", "batch")), nf.placeholder((None,))
+    mixed = nf.mean(x * x[:, nf.argsort(x[0])] * weights)
     reference = nf.Session("reference")
     for n in 16, 5, 16:
-        feeds = {x: rows(3, n), order: np.arange(n)[::-1]}
+        feeds = {x: rows(3, n), weights: rows(n)}
         np.testing.assert_allclose(session.run(mixed, feeds), reference.run(mixed, feeds), 1e-5)
     assert compiled == [(3, 16)]
 
@@ -423,24 +434,31 @@ def test_a_feed_that_misfits_a_dynamic_dim_is_told_why(session):
         session.run(square, {square: rows(5, 6)})
 
 
-def test_a_shared_bound_that_does_not_fit_gives_way_to_a_near_one(backend, compiled, monkeypatch):
+@pytest.mark.parametrize("way", ["run", "predict"])
+def test_a_shared_bound_that_does_not_fit_gives_way_to_a_near_one(
+    backend, compiled, monkeypatch, way
+):
     monkeypatch.setattr(estimates, "_COMPILE", 10**18)
     x = nf.placeholder((100, "n"))
     with nf.Session(backend, with_limit(backend, 0.25)) as session:
-        step = session.compile(-x)
+        y, trainer = -x, nf.Trainer(nf.variable(1.0), nf.optim.SGD(), session=session)
+        run = session.run if way == "run" else trainer.predict
         for n in range(100, 125):
-            np.testing.assert_array_equal(step({x: rows(100, n)}), -rows(100, n))
+            np.testing.assert_array_equal(run(y, {x: rows(100, n)}), -rows(100, n))
     assert [n for _, n in compiled] == [100, 4096, 128]
 
 
-@pytest.mark.parametrize("in_fit", [False, True])
-def test_where_padding_is_skipped_a_loop_starts_at_a_roomier_bound(session, monkeypatch, in_fit):
+@pytest.mark.parametrize(("way", "start"), [("loop", 4096), ("fit", 512), ("limited", 512)])
+def test_where_padding_is_skipped_a_loop_starts_at_a_roomier_bound(
+    backend, monkeypatch, way, start
+):
+    session = nf.Session(backend, with_limit(backend, 64 if way == "limited" else 1024))
     monkeypatch.setitem(estimates.COSTS, "cpu", estimates.COSTS["gpu"])
     x, w = nf.placeholder((1, "n")), nf.variable(rows(512, 512) / 512)
     y = nf.mean((x[..., None] * w[0]) @ w @ w)
     step = session.compile(y)
-    step.sizes = FitHistory([x], short=False) if in_fit else step.sizes
+    step.sizes = FitHistory([x], short=False) if way == "fit" else step.sizes
     for feeds in {x: rows(1, 2)}, {x: rows(1, 3)}:
         assert step(feeds) == pytest.approx(nf.Session("reference").run(y, feeds), abs=1e-7)
     first, *_, last = (bound_of(step, x, 4 + n % 16) for n in range(5000))
-    assert (first, last) == (512 if in_fit else 4096, 512)
+    assert (first, last) == (start, 512)

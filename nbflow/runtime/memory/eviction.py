@@ -86,7 +86,10 @@ class ProgramCache:
         """Evict what stands in the way of `needs`, unless this cache's session stays busy."""
         if _crowded(needs) and self._lock.acquire(timeout=1):
             try:
+                before = {each: set(each.programs) for each in self.subgraphs}
                 self.evict(lambda _, old: not set(old.devices).isdisjoint(_crowded(needs)))
+                for subgraph, keys in before.items():
+                    subgraph.pushed_out += keys.difference(subgraph.programs)
             finally:
                 self._lock.release()
 
