@@ -223,11 +223,11 @@ class FitHistory(SizeHistory):
 def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) -> list[str]:
     """The symbols that seem to count the rows of a batch. A wrong answer only costs time.
 
-    Unless one is called "batch", they lead the feeds and have one size. A dim that is looped over
+    They lead the feeds, and have one size unless one is called "batch". A dim that is looped over
     or indexed by given ids, such as time or a graph's nodes, is dearer to mask.
     """
     found = _leading(fed)
-    if "batch" in sizes:
+    if "batch" in found:
         unnamed = (name for name in found if name.startswith(dims.UNNAMED))
         found = ["batch", *(name for name in unnamed if sizes[name] == sizes["batch"])]
     if len({sizes[name] for name in found}) != 1:

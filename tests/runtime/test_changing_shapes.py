@@ -251,14 +251,14 @@ def test_picking_from_each_row_does_not_cost_a_short_batch_a_plan(session, compi
     assert compiled == [(16, 3)]
 
 
-def test_a_dim_called_batch_is_masked_wherever_it_is(session, compiled):
-    x, weights = nf.placeholder(("time", "batch")), nf.placeholder((None,))
-    mixed = nf.mean(x * x[:, nf.argsort(x[0])] * weights)
+def test_a_batch_is_masked_beside_other_leading_dims_and_when_it_is_shuffled(session, compiled):
+    x, weights, other = (nf.placeholder(shape) for shape in [("batch", 3), (None, 1), (None,)])
+    mixed = nf.mean(x * x[nf.argsort(x[:, 0])] * weights) + nf.sum(other)
     reference = nf.Session("reference")
     for n in 16, 5, 16:
-        feeds = {x: rows(3, n), weights: rows(n)}
+        feeds = {x: rows(n, 3), weights: rows(n, 1), other: rows(7)}
         np.testing.assert_allclose(session.run(mixed, feeds), reference.run(mixed, feeds), 1e-5)
-    assert compiled == [(3, 16)]
+    assert compiled == [(16, 3)]
 
 
 def test_a_smaller_size_that_is_no_mere_last_batch_gets_an_exact_plan(session, compiled):
