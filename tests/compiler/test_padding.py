@@ -46,18 +46,24 @@ def interpreted(graph, sizes, arrays):
 
 
 def compare(xs, results, arrays):
-    """Gives the padded step and its bounds."""
+    """Without and with the notes for skipping. Gives the first padded step and its bounds."""
     graph, arrays = step_of(xs, results), [*arrays, np.int64(7)]
     sizes = bind_sizes(graph.feeds, [array.shape for array in arrays])
-    padded = PaddedStep(graph, (), {}, "gpu", sizes)
-    assert padded.allows(sizes)
-    bounds = padded.bounds(sizes, {name: size + 3 for name, size in sizes.items()}, sizes)
-    padding = Padding(padded, sizes, bounds.sizes)
-    got = interpreted(padded.graph, padded.compiled_at(bounds.sizes), padding.padded(arrays))
-    for mine, wanted in zip(padding.trimmed(got), interpreted(graph, sizes, arrays), strict=True):
-        assert mine.shape == wanted.shape
-        np.testing.assert_allclose(mine, wanted, rtol=1e-9, atol=1e-9)
-    return padded, bounds
+    right = interpreted(graph, sizes, arrays)
+
+    def checked(padded):
+        assert padded.allows(sizes)
+        bounds = padded.bounds(sizes, {name: size + 3 for name, size in sizes.items()}, sizes)
+        padding = Padding(padded, sizes, bounds.sizes)
+        got = interpreted(padded.graph, padded.compiled_at(bounds.sizes), padding.padded(arrays))
+        for mine, wanted in zip(padding.trimmed(got), right, strict=True):
+            assert mine.shape == wanted.shape
+            np.testing.assert_allclose(mine, wanted, rtol=1e-9, atol=1e-9)
+        return padded, bounds
+
+    plain = checked(PaddedStep(graph, (), {}, "cpu"))
+    checked(PaddedStep(graph, (), {}, "gpu", sizes))
+    return plain
 
 
 def compare_row(row, shapes):
