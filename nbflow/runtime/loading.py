@@ -36,18 +36,8 @@ def load_route(
             f"padded data.\n  {node.origin}\nFeed fewer different sizes, or do without that op."
         )
     if route.padding:
-        fits = lends = False
-        with contextlib.suppress(FedShapeError):  # past the limit on elements
-            plan = subgraph.padded_plan(route.padding, context.setup)
-            lends = _is_small(context, plan)
-            if lends or not route.loan:
-                fits = not (device := _make_room(context, subgraph, plan))
-                if device and route.padding.full and _is_far_too_large(context, plan):
-                    raise _refusal(context, subgraph, plan, route.sizes, device, advise)
-        if not (fits and lends):
-            history.withdraw({**route.sizes, **route.padding.bounds}, fits or bool(route.loan))
         names = ", ".join(str(dims.as_dim(name)) for name in route.padding.bounds)
-        if fits:
+        if plan := _padded_plan(context, subgraph, route, history, advise):
             program = _program(context, subgraph, plan, None)
             reason = reason or _why_again(subgraph, route, names)
         elif (smaller := subgraph.route(shapes, history, context.setup)).key != route.key:
@@ -80,6 +70,28 @@ def load(
     if device := _make_room(context, subgraph, plan):
         raise _refusal(context, subgraph, plan, sizes, device, advise)
     return _program(context, subgraph, plan, tracer)
+
+
+def _padded_plan(
+    context: Context, subgraph: Subgraph, route: Route, history: SizeHistory, advise: bool
+) -> Plan | None:
+    """The plan of a padded route, with room made for it. `history` is told if it is too large."""
+    assert route.padding
+    bounds = {**route.sizes, **route.padding.bounds}
+    with contextlib.suppress(FedShapeError):  # past the limit on elements
+        plan = subgraph.padded_plan(route.padding, context.setup)
+        if not _is_small(context, plan):
+            history.stop_lending(bounds)
+            if route.loan:
+                return None
+        if not (device := _make_room(context, subgraph, plan)):
+            return plan
+        if route.padding.full and _is_far_too_large(context, plan):
+            raise _refusal(context, subgraph, plan, route.sizes, device, advise)
+    history.stop_lending(bounds)
+    if not route.loan and bounds not in history.too_large:
+        history.too_large.append(bounds)
+    return None
 
 
 def _why_again(subgraph: Subgraph, route: Route, names: str) -> str | None:

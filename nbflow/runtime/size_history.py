@@ -119,11 +119,10 @@ class SizeHistory:
             del self._debts[key]
             self._plan(loan.own)
 
-    def withdraw(self, bounds: Sizes, fits: bool) -> None:
-        """Take note that the plan of `bounds` takes too much memory to be lent, or even to run."""
-        for noted in [self._unlent] if fits else [self._unlent, self.too_large]:
-            if bounds not in noted:
-                noted.append(bounds)
+    def stop_lending(self, bounds: Sizes) -> None:
+        """Take note that the plan of `bounds` takes too much memory to be lent."""
+        if bounds not in self._unlent:
+            self._unlent.append(bounds)
 
     def counts(self, sizes: Sizes) -> bool:
         """Whether padded runs at `sizes` have to be told to `count`."""

@@ -110,7 +110,6 @@ def _pack(kernel: Kernel, side: int, axis: Axis, width: int, device: str) -> tup
     """A copy of one factor in panels of `width` along `axis`, and the kernel that reads it."""
     if 1 < width < axis.size and axis.size % width == 0:
         kernel, _, axis = split_axis(kernel, axis, width)
-    assert kernel.product is not None
     factor = kernel.factors[side]
     slow = [other for other in kernel.outer if other in kernel.varies[factor] and other != axis]
     axes = [*slow, *kernel.inner, axis] if width > 1 else [*slow, axis, *kernel.inner]

@@ -179,7 +179,7 @@ def _takes_a_line_each(kernel: Kernel, tiling: Tiling, access: Scalar) -> bool:
 
 def _evicts_itself(kernel: Kernel, access: Scalar) -> bool:
     """Whether a product's iterations load more lines of one set of the cache than it holds."""
-    if kernel.product is None or access not in kernel.factors or kernel.width <= 2 * _WAYS:
+    if access not in kernel.factors or kernel.width <= 2 * _WAYS:
         return False
     gap = step(access.payload.address, kernel.inner[-1]) * access.dtype.itemsize
     return bool(gap) and gap % _SET_BYTES == 0

@@ -50,7 +50,8 @@ _SKIPPED = 1 / 10
 _SKIPS_UP_TO = 8
 """Shares. Products that together take longer are likely to be in a library, which skips nothing."""
 
-_DEEPEST_FUSED = 64
+DEEPEST_FUSED = 64
+"""A card stores the scores of an attention with deeper rows, which do not fit in registers."""
 
 
 class Estimate:
@@ -80,16 +81,24 @@ class Estimate:
         copied = sum(dims.count(x.shape) for x in (*step.feeds, *step.fetches))
         kinds = [node.op.kind for node in all_nodes(step.results)]
         share = _COMPILE * (len(kinds) + _PARTS * kinds.count(Kind.COMPOSITE))
-        skipping = nodes if self._skips else []
-        products = [node for node in skipping if node.op.kind is Kind.CONTRACTION]
-        parts = (_time(some, self._costs) for some in (products, filter(_is_fused, skipping)))
-        return [_time(nodes, self._costs) + copied * _COPY, *parts], share
+        products: list[Node] = []
+        attentions: list[Node] = []
+        others: list[Node] = []
+        for node in nodes:
+            if self._skips and node.op.kind is Kind.CONTRACTION:
+                products.append(node)
+            elif self._skips and _is_fused(node):
+                attentions.append(node)
+            else:
+                others.append(node)
+        skipping = [_time(some, self._costs) for some in (products, attentions)]
+        return [_time(others, self._costs) + sum(skipping) + copied * _COPY, *skipping], share
 
 
 def _is_fused(node: Node) -> bool:
     """Whether it is an attention that a card can run without storing the scores."""
     depth = node.op in (attention_op, attention_gradient_op) and node.outputs[0].shape[-1]
-    return isinstance(depth, int) and 0 < depth <= _DEEPEST_FUSED
+    return isinstance(depth, int) and 0 < depth <= DEEPEST_FUSED
 
 
 def _time(nodes: Iterable[Node], costs: Costs) -> Dim:

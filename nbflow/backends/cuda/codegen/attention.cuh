@@ -5,7 +5,7 @@
 // cores, whose operands have 11 bits. With `Exact`, each operand is split into two such parts, and
 // three products of parts give 22 bits. It needs compute capability 8.0.
 
-// Tiles of 32 rows would run 1% faster, and take half as long again to compile.
+// Tiles of 32 rows would run up to 3% faster, and take half as long again to compile.
 constexpr int TILE_ROWS = 16, STRIP_ROWS = 16, BLOCK_ROWS = STRIP_ROWS * THREADS / WARP;
 
 // How an operand of shape (batch, heads, rows, columns) lies in memory. `head` counts over both.

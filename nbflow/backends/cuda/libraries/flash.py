@@ -18,6 +18,7 @@ from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardw
 from nbflow.backends.cuda.libraries.heads import Operands, by_heads, by_time, from_time
 from nbflow.compiler.buffers import Strided
 from nbflow.compiler.libraries import Form
+from nbflow.compiler.padding.estimates import DEEPEST_FUSED
 from nbflow.compiler.padding.skipping import true_rows_of
 from nbflow.compiler.tasks import LibraryCall, Task
 from nbflow.ir.graph import Node, Value
@@ -26,8 +27,8 @@ from nbflow.ir.types import FLOAT32, Type
 _BLOCK_ROWS, _TILE_ROWS = 128, 16
 """As in `attention.cuh`."""
 
-_DEEPEST, _SHORTEST = 64, 256
-"""Deeper rows do not fit in registers. For those, and for shorter sequences, cuBLAS is faster."""
+_SHORTEST = 256
+"""For shorter sequences, cuBLAS is faster."""
 
 _HEADS, _PLAIN = Form(gaps=True), Form()
 
@@ -40,7 +41,7 @@ def by_flash(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     heads = [by_heads(x) for x in (found.q, found.k, found.v)]
     rows, shorter = heads[0].sizes[:-1], min(x.sizes[2] for x in heads)
     fills = 2 * math.prod(rows[:2]) * shorter >= _BLOCK_ROWS * hardware.multiprocessors
-    if not fills or shorter < _SHORTEST or max(x.sizes[3] for x in heads) > _DEEPEST:
+    if not fills or shorter < _SHORTEST or max(x.sizes[3] for x in heads) > DEEPEST_FUSED:
         return None
     mask = found.mask_by_heads() if found.masks else ops.constant([[[[True]]]])
     true_sizes, places = true_rows_of(found.q, found.k)
