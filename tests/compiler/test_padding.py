@@ -188,7 +188,7 @@ def test_a_cards_products_and_attentions_have_the_same_code_at_the_next_bound():
     for time in 512, 1024:
         sizes = padded.compiled_at({"time": time})
         grids = grids_of(*planned(padded.graph.feeds, padded.graph.fetches, sizes=sizes))
-        found.append([grid for grid in grids if grid.routines[0].header])
-    assert {grid.routines[0].header for grid in found[0]} == {"product", "attention"}
+        found.append([grid for grid in grids if grid.routines[0].template.header])
+    assert {grid.routines[0].template.header for grid in found[0]} == {"product", "attention"}
     for near, far in zip(*found, strict=True):
         assert near.source == far.source and far.blocks == 2 * near.blocks

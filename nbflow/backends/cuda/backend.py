@@ -80,25 +80,22 @@ class CudaBackend:
         # The driver reads pinned memory after the call has returned. A copy is never pinned.
         small = target.nbytes <= _SMALL_UPLOAD
         data = np.array(source, target.dtype, order="C", copy=small or None)
+        if data.nbytes < uploads.LARGE:
+            return self._move(target.data.ptr, data.ctypes.data, data.nbytes, wait=not small)
 
         def send(offset: int, piece: Array) -> None:
-            self._move(target.data.ptr + offset, piece.ctypes.data, piece.nbytes)
-            if not small:
-                self.synchronize()
+            self._move(target.data.ptr + offset, piece.ctypes.data, piece.nbytes, wait=True)
 
-        if data.nbytes < uploads.LARGE:
-            return send(0, data)
         with self._context:
             uploads.upload_in_pieces(data, send)
 
     def download(self, source: DeviceArray) -> Array:
         result = np.empty(source.shape, source.dtype)
-        self._move(result.ctypes.data, source.data.ptr, result.nbytes)
-        self.synchronize()
+        self._move(result.ctypes.data, source.data.ptr, result.nbytes, wait=True)
         return result
 
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:
-        self._move(target.data.ptr, source.data.ptr, target.nbytes)
+        self._move(target.data.ptr, source.data.ptr, target.nbytes, wait=False)
 
     def synchronize(self) -> None:
         with self._context:
@@ -138,10 +135,12 @@ class CudaBackend:
                 found[name] = _libraries[*kind, name] = library
         return {name: library for name, library in found.items() if library}
 
-    def _move(self, target: int, source: int, nbytes: int) -> None:
-        if nbytes:
-            with self._context:
+    def _move(self, target: int, source: int, nbytes: int, *, wait: bool) -> None:
+        with self._context:
+            if nbytes:
                 checked(cu.cuMemcpyAsync(target, source, nbytes, self._stream))
+            if wait:
+                checked(cu.cuStreamSynchronize(self._stream))
 
 
 class _Graph:

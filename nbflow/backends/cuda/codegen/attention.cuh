@@ -78,11 +78,25 @@ DEVICE void store_strip(float* to, Layout like, int head, int first, Strip<Colum
   }
 }
 
+// A number's upper 11 bits, rounded (Veltkamp's split).
+DEVICE float upper_part(float x) { return fmaf(x, -8192.f, x * 8193.f); }
+
+// Those of a strip, and what is left of its numbers.
+template <int Columns> struct Parts {
+  Strip<Columns> upper, rest;
+
+  METHOD Parts(const Strip<Columns>& whole) {
+    upper.each([&](float& x, int, int, int n) { x = upper_part(whole[n]); });
+    rest.each([&](float& x, int, int, int n) { x = whole[n] - upper[n]; });
+  }
+};
+
 // Rows in shared memory. Their pitch and order let a warp read along or across without conflicts.
 template <int Columns> struct alignas(16) RowTile {
-  float elements[TILE_ROWS][Columns | 8];
+  static constexpr int Pitch = Columns | 8, ToRest = TILE_ROWS * Pitch;
+  float elements[2 * ToRest];
 
-  METHOD float* at(int row, int column) { return &elements[row ^ row / 4 % 2][column]; }
+  METHOD float* at(int row, int column) { return elements + (row ^ row / 4 % 2) * Pitch + column; }
 
   // Start copying the rows from `first` on. Those past the end are zeros.
   METHOD void fetch(Operand<Columns> from, int head, int first) {
@@ -97,11 +111,26 @@ template <int Columns> struct alignas(16) RowTile {
                      : "memory");
     }
   }
+
+  // Split what this thread has copied, once for all warps. The upper parts stay in its place.
+  template <bool Exact> METHOD void split() {
+#pragma unroll
+    for (int done = 0; done < TILE_ROWS * Columns; done += 4 * THREADS) {
+      const int n = done + 4 * threadIdx.x;
+      if (n >= TILE_ROWS * Columns) return;
+      float* const place = at(n / Columns, n % Columns);
+      Pack<float, 4> upper, rest = load_pack<4>(place);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) upper.at[i] = upper_part(rest.at[i]), rest.at[i] -= upper.at[i];
+      store_pack(place, upper);
+      if constexpr (Exact) store_pack(place + ToRest, rest);
+    }
+  }
 };
 
 // `visit(start, tile of a, tile of b)` for the rows from `first` to `last`, while the next are
 // copied.
-template <int A, int B, class Visit>
+template <bool Exact, int A, int B, class Visit>
 DEVICE void for_tiles(Operand<A> a, Operand<B> b, int head, int first, int last, Visit visit) {
   struct Tiles {
     RowTile<A> a;
@@ -119,55 +148,48 @@ DEVICE void for_tiles(Operand<A> a, Operand<B> b, int head, int first, int last,
 #pragma unroll 1
   for (int start = first; start < last; start += TILE_ROWS) {
     asm volatile("cp.async.wait_all;" ::: "memory");
+    tiles(start).a.template split<Exact>();
+    tiles(start).b.template split<Exact>();
     __syncthreads();
     fetch(start + TILE_ROWS);
     visit(start, tiles(start).a, tiles(start).b);
   }
 }
 
-// A number as its upper 11 bits, rounded, and the rest (Veltkamp's split).
-struct Parts {
-  float upper, rest;
-  METHOD Parts(float x) : upper(fmaf(x, -8192.f, x * 8193.f)), rest(x - upper) {}
-};
-
 // (16, 8) times (8, 8), added to `sum`.
-template <class T>
-DEVICE void mma(T (&sum)[2][2], const Parts (&a)[4], T Parts::* of_a, const Parts (&b)[2],
-                T Parts::* of_b) {
+DEVICE void mma(float (&sum)[2][2], const float (&a)[2][2], Pack<float, 2> b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
       : "+f"(sum[0][0]), "+f"(sum[0][1]), "+f"(sum[1][0]), "+f"(sum[1][1])
-      : "r"(__float_as_uint(a[0].*of_a)), "r"(__float_as_uint(a[1].*of_a)),
-        "r"(__float_as_uint(a[2].*of_a)), "r"(__float_as_uint(a[3].*of_a)),
-        "r"(__float_as_uint(b[0].*of_b)), "r"(__float_as_uint(b[1].*of_b)));
+      : "r"(__float_as_uint(a[0][0])), "r"(__float_as_uint(a[1][0])), "r"(__float_as_uint(a[0][1])),
+        "r"(__float_as_uint(a[1][1])), "r"(__float_as_uint(b.at[0])), "r"(__float_as_uint(b.at[1])));
 }
 
 // A strip times a tile, or times its transpose. Tensor cores cut their sums off instead of rounding
 // them. So every product starts from zero, and a long one keeps its small parts apart.
 template <bool Exact, bool Transposed, int Depth, int Columns>
-DEVICE auto times(const Strip<Depth>& strip, RowTile<Columns>& tile) {
-  constexpr int Width = Transposed ? TILE_ROWS : Columns;
+DEVICE auto times(const Parts<Depth>& strip, RowTile<Columns>& tile) {
+  constexpr int Width = Transposed ? TILE_ROWS : Columns, Pitch = RowTile<Columns>::Pitch;
   const int across = threadIdx.x % WARP / 4, along = threadIdx.x % 4 * 2;
+  const float* const first = Transposed ? tile.at(across, along) : tile.at(along, across);
+  const float* const second = tile.at(along + 1, across);
+  const auto pair = [=](int at) {
+    return Transposed ? load_pack<2>(first + at) : Pack<float, 2>{first[at], second[at]};
+  };
   Strip<Width> product{}, apart{};
   auto& small = Transposed ? apart : product;
 #pragma unroll
-  for (int k = 0; k < Depth / 8; ++k) {
-    const Parts a[] = {strip.at[k][0][0], strip.at[k][1][0], strip.at[k][0][1], strip.at[k][1][1]};
+  for (int k = 0; k < Depth / 8; ++k)
 #pragma unroll
     for (int n = 0; n < Width / 8; ++n) {
-      const auto pair =
-          Transposed ? load_pack<2>(tile.at(across, along) + 8 * n * (Columns | 8) + 8 * k)
-                     : Pack<float, 2>{tile.at(along, across)[8 * k * (Columns | 8) + 8 * n],
-                                      tile.at(along + 1, across)[8 * k * (Columns | 8) + 8 * n]};
-      const Parts b[] = {pair.at[0], pair.at[1]};
+      const int at = 8 * (Transposed ? n * Pitch + k : k * Pitch + n);
+      const auto upper = pair(at);
       if constexpr (Exact) {
-        mma(small.at[n], a, &Parts::rest, b, &Parts::upper);
-        mma(small.at[n], a, &Parts::upper, b, &Parts::rest);
+        mma(small.at[n], strip.rest.at[k], upper);
+        mma(small.at[n], strip.upper.at[k], pair(at + TILE_ROWS * Pitch));
       }
-      mma(product.at[n], a, &Parts::upper, b, &Parts::upper);
+      mma(product.at[n], strip.upper.at[k], upper);
     }
-  }
   if constexpr (Exact && Transposed) product += apart;
   return product;
 }
@@ -177,7 +199,7 @@ DEVICE auto times(const Strip<Depth>& strip, RowTile<Columns>& tile) {
 template <int Depth, int ValueDepth, bool Causal, bool Exact, int QueriesPlace, int KeysPlace>
 struct Attending {
   static constexpr int depth = Depth, value_depth = ValueDepth;
-  static constexpr bool exact = Exact;
+  static constexpr bool exact = Exact, Padded = QueriesPlace >= 0 || KeysPlace >= 0;
   const bool* mask;
   Layout mask_layout;
   bool own_keys;
@@ -201,7 +223,8 @@ struct Attending {
     const int warp = first + threadIdx.x / WARP * STRIP_ROWS;
     const int from = Causal && own_keys ? first : 0;
     const int to = Causal && !own_keys ? minimum(other_rows, first + BLOCK_ROWS) : other_rows;
-    for_tiles(a, b, head, from, first < own_rows ? to : 0, [&](int start, auto& x, auto& y) {
+    const int last = first < own_rows ? to : 0;
+    for_tiles<Exact>(a, b, head, from, last, [&](int start, auto& x, auto& y) {
       const bool meet = own_keys ? warp < start + TILE_ROWS : start < warp + STRIP_ROWS;
       if (warp < own_rows && (meet || !Causal)) visit(start, x, y);
     });
@@ -211,12 +234,12 @@ struct Attending {
 
   // Those that are not allowed are minus infinity.
   template <class Tile>
-  METHOD Strip<TILE_ROWS> scores(const Strip<Depth>& own, int start, Tile& tile) const {
+  METHOD Strip<TILE_ROWS> scores(const Parts<Depth>& own, int start, Tile& tile) const {
     auto scores = times<Exact, true>(own, tile);
     scores.each([&](float& score, int half, int column, int) {
       const int row = first + scores.row(half), other = start + column;
       const int query = own_keys ? other : row, key = own_keys ? row : other;
-      const bool exists = (other_rows % TILE_ROWS == 0) | (other < other_rows);
+      const bool exists = (!Padded && other_rows % TILE_ROWS == 0) | (other < other_rows);
       const bool allowed =
           exists & (!Causal | (key <= query)) & *mask_layout.at(mask, head, query, key);
       score = allowed ? score * scale() : -infinity();
@@ -227,10 +250,11 @@ struct Attending {
 
 // exp(score - top), which is 0 for a hidden score even if all of its row is hidden.
 DEVICE float weight_of(float score, float top) {
+  asm("max.NaN.f32 %0, %0, 0fFF7FFFFF;" : "+f"(top));  // the lowest finite number
   // `__expf` would keep numbers below 1e-38, at the cost of a tenth of the time.
   float weight;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"((score - top) * 1.44269504f));
-  return score == -infinity() ? 0 : weight;
+  return weight;
 }
 
 // The four threads that share a row all get its total.
@@ -246,7 +270,7 @@ DEVICE void attend(int block, Layouts of, const float* q, const float* k, const 
                    const bool* mask, const int64* sizes, float* y, float* lse) {
   constexpr int Depth = Shared::depth, ValueDepth = Shared::value_depth;
   const Shared it(block, of, of.b.rows, mask, sizes, false);
-  const auto queries = load_strip(Operand<Depth>{q, of.a}, it.head, it.first);
+  const Parts<Depth> queries = load_strip(Operand<Depth>{q, of.a}, it.head, it.first);
   const Operand<Depth> all_keys{k, of.b};
   const Operand<ValueDepth> all_values{v, of.c};
   Strip<ValueDepth> result{};
@@ -261,7 +285,7 @@ DEVICE void attend(int block, Layouts of, const float* q, const float* k, const 
       total[half] *= before[half] = weight_of(before[half], top[half]);
     }
     weights.each([&](float& x, int half, int, int) { total[half] += x = weight_of(x, top[half]); });
-    const auto more = times<Shared::exact, false>(weights, values);
+    const auto more = times<Shared::exact, false, TILE_ROWS>(weights, values);
     result.each([&](float& x, int half, int, int n) { x = fmaf(x, before[half], more[n]); });
   });
 #pragma unroll
@@ -286,8 +310,8 @@ DEVICE void attend_back(int block, Layouts of, const float* a, const float* b, c
   constexpr int Depth = Shared::depth, ValueDepth = Shared::value_depth;
   const int queries = OwnKeys ? of.c.rows : of.a.rows;
   const Shared it(block, of, of.c.rows, mask, sizes, OwnKeys);
-  const auto scoring = load_strip(Operand<Depth>{a, of.a}, it.head, it.first);
-  const auto pulling = load_strip(Operand<ValueDepth>{b, of.b}, it.head, it.first);
+  const Parts<Depth> scoring = load_strip(Operand<Depth>{a, of.a}, it.head, it.first);
+  const Parts<ValueDepth> pulling = load_strip(Operand<ValueDepth>{b, of.b}, it.head, it.first);
   const Operand<Depth> all_scored{c, of.c};
   const Operand<ValueDepth> all_pulled{d, of.d};
   Strip<Depth> first{};
@@ -299,16 +323,18 @@ DEVICE void attend_back(int block, Layouts of, const float* a, const float* b, c
     };
     auto weights = it.scores(scoring, start, scored);
     weights.each([&](float& x, int half, int column, int) {
-      // A huge score may round to well above its row's log-sum-exp.
-      x = minimum(weight_of(x, lse[query(half, column)]), 1.f);
+      x = weight_of(x, lse[query(half, column)]);
+      // At most 1: a huge score may round to well above its row's log-sum-exp.
+      asm("min.NaN.f32 %0, %0, 0f3F800000;" : "+f"(x));
     });
-    if constexpr (OwnKeys) second += times<Shared::exact, false>(weights, pulled);
+    if constexpr (OwnKeys) second += times<Shared::exact, false, TILE_ROWS>(weights, pulled);
     auto slopes = times<Shared::exact, true>(pulling, pulled);
     slopes.each([&](float& x, int half, int column, int n) {
-      x = weights[n] * (x - mean[query(half, column)]) * it.scale();
+      x = weights[n] * (x - mean[query(half, column)]);
     });
-    first += times<Shared::exact, false>(slopes, scored);
+    first += times<Shared::exact, false, TILE_ROWS>(slopes, scored);
   });
+  first.each([&](float& x, int, int, int) { x *= it.scale(); });
   store_strip(of_a, of.a, it.head, it.first, first);
   (store_strip(of_values, of.b, it.head, it.first, second), ...);
 }

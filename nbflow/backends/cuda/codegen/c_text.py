@@ -34,6 +34,15 @@ C_TYPES = {
 }
 
 
+class Template(NamedTuple):
+    """A routine's use of a `.cuh` file beside the prelude."""
+
+    header: str = ""
+    """The file's name, without its suffix."""
+    effort: int = 0
+    """So many characters of generated source take as long to compile."""
+
+
 class Routine(NamedTuple):
     """A device function that does the work of one block. Its first argument numbers the block."""
 
@@ -45,8 +54,7 @@ class Routine(NamedTuple):
     shared_bytes: int
     numbers: tuple[int, ...]
     """The values of its last arguments."""
-    header: str = ""
-    """The `.cuh` file that it needs beside the prelude, without its suffix."""
+    template: Template = Template()
     callee: str = ""
     """Names a large function that it calls, and that other routines in its module can share."""
 

@@ -20,8 +20,6 @@ _MOST_ARGUMENTS = 512
 _MOST_JOINED = 6
 """Routines behind one entry point. More would leave cores idle while it is compiled."""
 
-_ENTRY = 'extern "C" __global__ void __launch_bounds__(THREADS)'
-
 
 class Grid(NamedTuple):
     """One launch. Its entry point gives each call a range of the blocks."""
@@ -84,12 +82,14 @@ def _joint_entry(routines: list[Routine]) -> Grid:
     for number, routine in enumerate(routines):
         with text.when([f"(uint64)arguments.at[0] == {number}"] * (routine is not routines[-1])):
             _dispatch(text, routine, "blockIdx.x", 1, 1)
-    return Grid(*_entry(text, words), routines, [0] * words, 0, 0)
+    # Around a call, the compiler would take so many registers that no second block had room.
+    return Grid(*_entry(text, words, "THREADS, 2"), routines, [0] * words, 0, 0)
 
 
-def _entry(text: Text, words: int) -> tuple[str, str]:
+def _entry(text: Text, words: int, bounds: str = "THREADS") -> tuple[str, str]:
+    qualifiers = f'extern "C" __global__ void __launch_bounds__({bounds})'
     parameter = f"const __grid_constant__ Arguments<{words}> arguments"
-    return text.function("launch", _ENTRY, [parameter])
+    return text.function("launch", qualifiers, [parameter])
 
 
 def _grid(calls: Sequence[Call]) -> Grid:

@@ -19,9 +19,6 @@ _TURN_CHARACTERS = 1_500
 
 _MOST_MODULES = 16
 
-_TEMPLATE_CHARACTERS = {"product": 6_000, "attention": 21_000, "segments": 2_400}
-"""A use of these headers takes as long to compile as so much generated source."""
-
 
 class Module(NamedTuple):
     """Machine code, and the entry points in it."""
@@ -50,9 +47,8 @@ def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
     """At most so many modules, which are ready at about the same time."""
 
     def effort(grid: Grid) -> int:
-        headers = {routine.callee or routine.name: routine.header for routine in grid.routines}
-        templates = sum(_TEMPLATE_CHARACTERS.get(header, 0) for header in headers.values())
-        return len(_generated([grid])) + templates
+        used = {routine.callee or routine.name: routine.template for routine in grid.routines}
+        return len(_generated([grid])) + sum(template.effort for template in used.values())
 
     shares: list[list[Grid]] = [[] for _ in range(most)]
     totals = [turn * _TURN_CHARACTERS for turn in range(most)]
@@ -65,7 +61,7 @@ def _shares(grids: list[Grid], most: int) -> list[list[Grid]]:
 
 def source_of(grids: list[Grid]) -> str:
     """A whole module."""
-    needed = {routine.header for grid in grids for routine in grid.routines} - {""}
+    needed = {routine.template.header for grid in grids for routine in grid.routines} - {""}
     return "".join(map(_header, ["prelude", *sorted(needed)])) + _generated(grids)
 
 

@@ -21,14 +21,17 @@ _NARROW_BELOW = 2**31 - 2**16
 
 
 class Printer:
-    """Writes one routine, whose arguments are `kernel.buffers`."""
+    """Writes one routine, whose arguments are `kernel.buffers`, or goes on with its `text`."""
 
     def __init__(
-        self, kernel: Kernel, vectorised: tuple[Kernel, Axis | None] | None = None
+        self,
+        kernel: Kernel,
+        vectorised: tuple[Kernel, Axis | None] | None = None,
+        text: Text | None = None,
     ) -> None:
         self._buffers = {buffer: f"b{number}" for number, buffer in enumerate(kernel.buffers)}
         kernel, self.vector = vectorised or (kernel, None)
-        self.kernel, self.text = kernel, Text(any_bound=bool(kernel.padding))
+        self.kernel, self.text = kernel, text or Text(any_bound=bool(kernel.padding))
         self.variables = {code: f"v{number}" for number, code in enumerate(kernel.code)}
         self.names = {code: name + self._part(code) for code, name in self.variables.items()}
         """What stands for each instruction's value, at one position on the vector axis."""

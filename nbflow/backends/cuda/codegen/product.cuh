@@ -2,60 +2,50 @@
 // what becomes of the results. `tiling.py` chooses the sizes.
 
 // `Size` rows or columns of a factor at `Depth` values of k, on their way through shared memory.
-// They keep the order that they have in global memory, where neighbours are either along k or not.
-// A thread loads `Width` neighbours at a time, and multiplies `Own` of the rows or columns.
+// A thread loads `Width` neighbours at a time, and multiplies `Own` of the rows or columns. Those
+// lie side by side in shared memory, even if neighbours in global memory are `AlongK`.
 template <class T, int Size_, int Own_, int Depth, bool AlongK_, int Width_> struct Panel {
   static constexpr int Size = Size_, Own = Own_, Owners = Size / Own, Width = Width_;
   static constexpr bool AlongK = AlongK_;
-  static constexpr int Run = AlongK ? Depth : Size;
-  static constexpr int Pitch = Run + 4;  // so that neighbouring runs start in different banks
-  static constexpr int Elements = Size * Depth / Run * Pitch;
+  static constexpr int Run = !AlongK ? Size : Depth < WARP ? Depth : WARP;
+  // Of four values of k. With the gap, a warp that has loaded along k writes to different banks.
+  static constexpr int Pitch = 4 * Size + (Depth < WARP ? 8 : 4);
+  static constexpr int Elements = Depth / 4 * Pitch;
   static constexpr int Loads = (Size * Depth / Width + THREADS - 1) / THREADS;
 
   using Loaded = Pack<T, Width>;
   Loaded staged[Loads];
 
+  // Whether this thread has an nth load, and at which row or column and which k that starts.
+  DEVICE bool locate(int n, uint32& place, uint32& k) {
+    const uint32 at = (n * THREADS + threadIdx.x) * Width, run = at / Run, along = at % Run;
+    place = AlongK ? run % Size : along;
+    k = AlongK ? run / Size * Run + along : run;
+    return Size * Depth >= THREADS * Width || at < Size * Depth;
+  }
+
   template <class Load, class Int> METHOD void fetch(Load load, Int first_k) {
 #pragma unroll
-    for (int n = 0; n < Loads; ++n) {
-      const uint32 at = (n * THREADS + threadIdx.x) * Width;
-      const int run = at / Run, along = at % Run;
-      if (Size * Depth >= THREADS * Width || at < Size * Depth)
-        staged[n] = load(AlongK ? run : along, first_k + (AlongK ? along : run));
-    }
+    for (int n = 0; n < Loads; ++n)
+      if (uint32 place, k; locate(n, place, k)) staged[n] = load(place, first_k + (int)k);
   }
 
   METHOD void stash(T* panel) const {
 #pragma unroll
-    for (int n = 0; n < Loads; ++n) {
-      const uint32 at = (n * THREADS + threadIdx.x) * Width;
-      if (Size * Depth >= THREADS * Width || at < Size * Depth)
-        *(Pack<T, Width>*)(panel + at / Run * Pitch + at % Run) = staged[n];
-    }
+    for (int n = 0; n < Loads; ++n)
+      if (uint32 place, k; locate(n, place, k)) {
+        T* const to = panel + k / 4 * Pitch + k % 4 * Size + place;
+        if constexpr (AlongK) {
+#pragma unroll
+          for (int more = 0; more < Width; ++more) to[more * Size] = staged[n].at[more];
+        } else {
+          *(Loaded*)to = staged[n];
+        }
+      }
   }
 
   // Which row or column is an owner's nth.
-  DEVICE int place(int owner, int n) {
-    return AlongK ? n * Owners + owner : (n / 4 * Owners + owner) * 4 + n % 4;
-  }
-
-  // An owner's elements at four values of k, read four at a time.
-  struct Fragment {
-    Pack<T, 4> packs[Own];
-
-    METHOD Fragment(const T* panel, int owner, int k) {
-#pragma unroll
-      for (int n = 0; n < Own; ++n) {
-        const int at = AlongK ? place(owner, n) * Pitch + k
-                              : (k + n % 4) * Pitch + place(owner, n / 4 * 4);
-        packs[n] = *(const Pack<T, 4>*)(panel + at);
-      }
-    }
-
-    METHOD T at(int n, int k) const {
-      return AlongK ? packs[n].at[k] : packs[n / 4 * 4 + k].at[n % 4];
-    }
-  };
+  DEVICE int place(int owner, int n) { return (n / 4 * Owners + owner) * 4 + n % 4; }
 };
 
 // A factor that lies in memory as a plain matrix, from a tile's corner on. Its runs of neighbours
@@ -72,10 +62,12 @@ template <class Panel, class Stored> struct Matrix {
 };
 
 // A small tile needs fewer threads than a block has. They then form several slices, each of which
-// takes its share of k, and `total` adds up the slices in order.
+// takes its share of k, and `totals` adds up the slices in order.
 template <class T, class A, class B, int Depth> struct Tile {
   static constexpr int Team = A::Owners * B::Owners, Slices = THREADS / Team;
   static constexpr int Stage = A::Elements + B::Elements, Pitch = B::Size + 4;
+  using Sums = Pack<T, 4>[A::Own];
+  static_assert(B::Own == 4);
 
   // A step takes `Depth` values of k. `first_k(step)` is the first, and is asked for in order.
   template <class Int, class LoadA, class LoadB, class FirstK>
@@ -85,7 +77,7 @@ template <class T, class A, class B, int Depth> struct Tile {
     const int down = square / (B::Owners / 2) * 2 + threadIdx.x / 2 % 2;
     const int across = square % (B::Owners / 2) * 2 + threadIdx.x % 2;
     T* const shared = (T*)shared_bytes;
-    T sums[A::Own][B::Own] = {};
+    Sums sums = {};
     A a;
     B b;
     // While one step is multiplied, the next is loaded into the other half of shared memory.
@@ -105,9 +97,7 @@ template <class T, class A, class B, int Depth> struct Tile {
     }
 #pragma unroll
     for (int i = 0; i < A::Own; ++i)
-#pragma unroll
-      for (int j = 0; j < B::Own; ++j)
-        shared[(slice * A::Size + A::place(down, i)) * Pitch + B::place(across, j)] = sums[i][j];
+      store_pack(shared + (slice * A::Size + A::place(down, i)) * Pitch + 4 * across, sums[i]);
     __syncthreads();
   }
 
@@ -133,26 +123,36 @@ template <class T, class A, class B, int Depth> struct Tile {
              Matrix<B, StoredB>{b, b_pitch, columns, depth}, first_k);
   }
 
-  DEVICE void accumulate(T (&sums)[A::Own][B::Own], const T* stage, int slice, int down, int across) {
-    // A large tile gains nothing from unrolling, which takes a quarter of its time to compile.
-#pragma unroll(Slices == 1 ? 1 : 2)
-    for (int first = 0; first < Depth; first += 4 * Slices) {
-      const typename A::Fragment a(stage, down, first + 4 * slice);
-      const typename B::Fragment b(stage + A::Elements, across, first + 4 * slice);
+  DEVICE void accumulate(Sums& sums, const T* stage, int slice, int down, int across) {
+    // Unrolled, it loads ahead. A small tile would not earn back the time of compiling that.
+#pragma unroll(A::Own / 2)
+    for (int four = 0; four < Depth / 4; four += Slices)
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
+      for (int k = 0; k < 4; ++k) {
+        const T* const a = stage + (four + slice) * A::Pitch + k * A::Size;
+        const T* const b = stage + A::Elements + (four + slice) * B::Pitch + k * B::Size;
+        const auto columns = *(const Pack<T, 4>*)(b + B::place(across, 0));
 #pragma unroll
-        for (int i = 0; i < A::Own; ++i)
+        for (int first = 0; first < A::Own; first += 4) {
+          const auto rows = *(const Pack<T, 4>*)(a + A::place(down, first));
 #pragma unroll
-          for (int j = 0; j < B::Own; ++j) sums[i][j] = fma(a.at(i, k), b.at(j, k), sums[i][j]);
-    }
+          for (int n = 0; n < 16; ++n) {
+            T& sum = sums[first + n / 4].at[n % 4];
+            sum = fma(rows.at[n / 4], columns.at[n % 4], sum);
+          }
+        }
+      }
   }
 
-  DEVICE T total(int row, int column) {
+  template <int Count> DEVICE Pack<T, Count> totals(int row, int column) {
     const T* sums = (const T*)shared_bytes + row * Pitch + column;
-    T sum = sums[0];
+    auto sum = load_pack<Count>(sums);
 #pragma unroll
-    for (int slice = 1; slice < Slices; ++slice) sum += sums[slice * A::Size * Pitch];
+    for (int slice = 1; slice < Slices; ++slice) {
+      const auto more = load_pack<Count>(sums + slice * A::Size * Pitch);
+#pragma unroll
+      for (int n = 0; n < Count; ++n) sum.at[n] += more.at[n];
+    }
     return sum;
   }
 };

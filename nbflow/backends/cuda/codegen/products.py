@@ -8,12 +8,21 @@ from __future__ import annotations
 
 import math
 
-from nbflow.backends.cuda.codegen.c_text import C_TYPES, THREADS, Routine, call, ceil_div, instance
+from nbflow.backends.cuda.codegen.c_text import (
+    C_TYPES,
+    THREADS,
+    Routine,
+    Template,
+    call,
+    ceil_div,
+    instance,
+)
 from nbflow.backends.cuda.codegen.printer import Printer
-from nbflow.backends.cuda.codegen.tiling import Factor, Matrices, Tile
+from nbflow.backends.cuda.codegen.tiling import PACK, Factor, Matrices, Tile
+from nbflow.backends.cuda.codegen.vectors import with_vector
 from nbflow.compiler.kernels.kernel import Kernel, in_order
 from nbflow.compiler.kernels.splitting import joint_stride
-from nbflow.ir.index import count
+from nbflow.ir.index import Axis, count
 from nbflow.ir.scalar import Scalar
 
 _SHORT_EPILOGUE = 12
@@ -42,9 +51,10 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     else:
         _multiply(printer, matrices, tile)
     _epilogue(printer, matrices, tile)
-    blocks, shared_bytes = math.prod(tile.grid(matrices)), tile.shared_bytes(matrices.staging)
+    blocks, shared_bytes = math.prod(tile.grid(matrices)), tile.shared_bytes(matrices.itemsize)
     routine = printer.finish("product", blocks, shared_bytes)
-    return routine._replace(header="product", callee=product if plain else "")
+    template = Template("product", 3_500 + 20 * tile.unrolled)
+    return routine._replace(template=template, callee=product if plain else "")
 
 
 def _locate_tile(printer: Printer, matrices: Matrices, tile: Tile) -> None:
@@ -157,25 +167,39 @@ def _epilogue(
     printer: Printer, matrices: Matrices, tile: Tile, failed: Scalar | None = None
 ) -> None:
     """In a tile where a test has `failed`, the product is 0 and a mask on it needs no operand."""
-    text, product = printer.text, printer.kernel.product
-    assert product is not None
-    codes = in_order(printer.kernel.stores, lambda code: () if code is product else code.args)
+    whole, text, rows, columns = printer.kernel, printer.text, matrices.a.axes, matrices.b.axes
+    inside = _within("a", count(rows), tile.rows) + _within("b", count(columns), tile.columns)
+    if (together := _neighbours(whole, columns[-1], tile)) > 1:
+        split, rest, vector = with_vector(whole, columns[-1], together)
+        printer, columns = Printer(whole, (split, vector), text), [*columns[:-1], rest]
+    kernel, across = printer.kernel, tile.columns // together
+    assert kernel.product is not None
+    if failed is None:
+        known = {kernel.product: call(instance("Product::totals", together), "row", "column")}
+    else:
+        known = dict.fromkeys((kernel.product, kernel.padding[whole.padding.index(failed)]), "{}")
+    codes = in_order(kernel.stores, lambda code: () if code is kernel.product else code.args)
     unrolled = 4 if len(codes) <= _SHORT_EPILOGUE else 2
-    with text.loop("int", tile.rows * tile.columns // THREADS, unrolled):
-        text.define("int", "row", f"n * {THREADS // tile.columns} + threadIdx.x / {tile.columns}")
-        text.define("int", "column", f"threadIdx.x % {tile.columns}")
+    with text.loop("int", tile.rows * across // THREADS, max(1, unrolled // together)):
+        text.define("int", "row", f"n * {THREADS // across} + threadIdx.x / {across}")
+        text.define("int", "column", f"threadIdx.x % {across} * {together}")
         text.define(printer.int, "a", "first_a + row")
         text.define(printer.int, "b", "first_b + column")
-        rows, columns = matrices.a.axes, matrices.b.axes
-        inside = _within("a", count(rows), tile.rows) + _within("b", count(columns), tile.columns)
         with text.when(inside):
             printer.locate(rows, "a")
-            printer.locate(columns, "b")
-            total = call("Product::total", "row", "column") if failed is None else 0
-            text.define(printer.pack_type(product), printer.variables[product], f"{{{total}}}")
-            if failed is not None:
-                text.define("bool", printer.names[failed], "false")
-            printer.run(code for code in codes if code is not product and code is not failed)
+            printer.locate(columns, f"b / {together}")
+            for code, value in known.items():
+                packed = code is kernel.product or printer.is_pack(code)
+                kind = printer.pack_type(code) if packed else "bool"
+                text.define(kind, printer.variables[code], value)
+            printer.run(code for code in codes if code not in known)
+
+
+def _neighbours(kernel: Kernel, axis: Axis, tile: Tile) -> int:
+    """How many results along `axis` a thread finishes at once, so that they move as one."""
+    in_a_row = all(code.payload.address.stride(axis) == 1 for code in kernel.stores)
+    enough = axis.size % PACK == 0 and tile.rows * tile.columns >= PACK * THREADS
+    return PACK if in_a_row and enough else 1
 
 
 def _within(name: str, limit: int, step: int) -> list[str]:

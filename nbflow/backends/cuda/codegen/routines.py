@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbflow.backends.cuda.codegen import c_text
-from nbflow.backends.cuda.codegen.c_text import C_TYPES, THREADS, WARP, Routine, Text, ceil_div
+from nbflow.backends.cuda.codegen.c_text import (
+    C_TYPES,
+    THREADS,
+    WARP,
+    Routine,
+    Template,
+    Text,
+    ceil_div,
+)
 from nbflow.backends.cuda.codegen.products import print_product
 from nbflow.backends.cuda.codegen.rows import print_rows
 from nbflow.backends.cuda.codegen.tiling import as_matrices, choose_tile
@@ -57,9 +65,9 @@ class WrittenCall(Task):
 
 
 def written_call(
-    header: str,
+    template: Template,
     part_of: Task,
-    template: str,
+    function: str,
     sizes: Sequence[int | str],
     inputs: Sequence[Buffer | Strided],
     outputs: Sequence[Buffer | Strided],
@@ -68,7 +76,7 @@ def written_call(
     numbers: Sequence[int] = (),
     any_bound: bool = False,
 ) -> WrittenCall:
-    """`template<sizes>(block, {numbers}?, inputs..., outputs...)` from a `.cuh` file, as a task.
+    """`function<sizes>(block, {numbers}?, inputs..., outputs...)` from a `.cuh` file, as a task.
 
     See `Text` for `any_bound`.
     """
@@ -77,8 +85,8 @@ def written_call(
     pointers = (f"b{n} + {x.offset}" for n, x in enumerate(operands))
     text, buffers = Text(any_bound), [x.buffer for x in operands]
     listed = ["{" + ", ".join(map(text.number, numbers)) + "}"] if numbers else []
-    text.line(c_text.call(c_text.instance(template, *sizes), "block", *listed, *pointers) + ";")
-    routine = text.routine(template, parameters, blocks, shared_bytes)._replace(header=header)
+    text.line(c_text.call(c_text.instance(function, *sizes), "block", *listed, *pointers) + ";")
+    routine = text.routine(function, parameters, blocks, shared_bytes)._replace(template=template)
     return WrittenCall(
         part_of.device, part_of.nodes, routine, buffers[: len(inputs)], buffers[len(inputs) :]
     )

@@ -10,7 +10,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from nbflow.backends.cuda.codegen.c_text import THREADS, ceil_div, power_of_two
+from nbflow.backends.cuda.codegen.c_text import THREADS, WARP, ceil_div, power_of_two
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.loops import step
 from nbflow.compiler.kernels.splitting import product_axes
@@ -19,7 +19,15 @@ from nbflow.ir.scalar import Scalar
 
 _SIZES = (16, 32, 64, 128)
 _STAGE_BYTES = 16 * 1024
-_PACK = 4
+
+PACK = 4
+"""Neighbouring elements that move as one."""
+
+_MOST_RESULTS = 64 * 64
+"""Of a tile. With more, blocks would be too few to fill the card evenly, and skip less padding."""
+
+_ALONE = 1.1
+"""A block that has a multiprocessor to itself takes so much longer: none works while it waits."""
 
 _SHALLOW = 32
 """The smallest tile is twice as deep, so at such a k half of its threads would multiply zeros."""
@@ -42,13 +50,6 @@ class Factor(NamedTuple):
     """How many of them can be loaded at once."""
 
 
-class Staging(NamedTuple):
-    """What decides how much shared memory a tile needs."""
-
-    itemsize: int
-    along_k: tuple[bool, bool]
-
-
 class Matrices(NamedTuple):
     """For each position on `batch`, `a` gives the rows of the result and `b` its columns."""
 
@@ -58,8 +59,8 @@ class Matrices(NamedTuple):
     k: int
 
     @property
-    def staging(self) -> Staging:
-        return Staging(self.a.value.dtype.itemsize, (self.a.along_k, self.b.along_k))
+    def itemsize(self) -> int:
+        return self.a.value.dtype.itemsize
 
 
 class Tile(NamedTuple):
@@ -67,17 +68,18 @@ class Tile(NamedTuple):
 
     rows: int
     columns: int
+    own: tuple[int, int]
+    """The rows and columns of one thread."""
     depth: int = 0
-
-    @property
-    def own(self) -> tuple[int, int]:
-        """The rows and columns of one thread."""
-        large = self.rows * self.columns > 16 * THREADS
-        return (8 if large else 4), 4
 
     @property
     def slices(self) -> int:
         return THREADS * self.own[0] * self.own[1] // (self.rows * self.columns)
+
+    @property
+    def unrolled(self) -> int:
+        """The multiply-adds in the loop of `product.cuh`, as it is unrolled."""
+        return self.own[0] * self.own[1] * min(2 * self.own[0], self.depth // self.slices)
 
     def grid(self, matrices: Matrices) -> tuple[int, int, int]:
         """How many tiles there are along the batch, the rows and the columns."""
@@ -85,13 +87,10 @@ class Tile(NamedTuple):
         down, across = ceil_div(count(a.axes), self.rows), ceil_div(count(b.axes), self.columns)
         return count(batch), down, across
 
-    def shared_bytes(self, staging: Staging) -> int:
-        panels = sum(
-            size * self.depth + 4 * (size if along_k else self.depth)
-            for size, along_k in zip(self[:2], staging.along_k, strict=True)
-        )
+    def shared_bytes(self, itemsize: int) -> int:
+        panels = (self.rows + self.columns) * self.depth + 2 * max(self.depth, WARP)
         sums = self.slices * self.rows * (self.columns + 4)
-        return max(2 * panels, sums) * staging.itemsize
+        return max(2 * panels, sums) * itemsize
 
 
 def as_matrices(kernel: Kernel) -> Matrices | None:
@@ -113,7 +112,7 @@ def choose_tile(matrices: Matrices, multiprocessors: int) -> Tile:
     """The candidate with the lowest estimated cost, but for those that are far deeper than k."""
     needed = max(_SHALLOW, power_of_two(matrices.k))
     return min(
-        _candidates(matrices.staging, power_of_two(matrices.k)),
+        _candidates(matrices.itemsize, power_of_two(matrices.k)),
         key=lambda tile: (tile.depth > needed, _cycles(matrices, tile, multiprocessors)),
     )
 
@@ -140,21 +139,21 @@ def _factor(kernel: Kernel, value: Scalar, axes: list[Axis]) -> Factor:
         axes = [*(axis for axis in axes if axis != nearest), nearest]
     axis = kernel.inner[-1] if along_k else nearest
     jumps = [address.offset, axis.size, *(n for term, n in address.terms.items() if term != axis)]
-    packed = address.stride(axis) == 1 and not value.args and not any(n % _PACK for n in jumps)
-    return Factor(value, axes, along_k, step(address, axis), _PACK if packed else 1)
+    packed = address.stride(axis) == 1 and not value.args and not any(n % PACK for n in jumps)
+    return Factor(value, axes, along_k, step(address, axis), PACK if packed else 1)
 
 
 @functools.cache
-def _candidates(staging: Staging, k: int) -> list[Tile]:
-    itemsize, tiles = staging.itemsize, []
+def _candidates(itemsize: int, k: int) -> list[Tile]:
+    tiles = []
     for rows, columns in itertools.product(_SIZES, _SIZES):
-        tile = Tile(rows, columns)
-        if rows * columns * itemsize <= 2 * _STAGE_BYTES and max(rows, columns) <= 4 * min(
-            tile[:2]
-        ):
+        tile = Tile(
+            rows, columns, (8 if rows * columns == _MOST_RESULTS and itemsize == 4 else 4, 4)
+        )
+        if rows * columns <= _MOST_RESULTS and max(rows, columns) <= 4 * min(rows, columns):
             deepest = power_of_two(_STAGE_BYTES // itemsize // (rows + columns) + 1) // 2
             tiles.append(tile._replace(depth=max(4 * tile.slices, min(deepest, k))))
-    return [tile for tile in tiles if tile.shared_bytes(staging) <= 48 * 1024]
+    return [tile for tile in tiles if tile.shared_bytes(itemsize) <= 48 * 1024]
 
 
 def _cycles(matrices: Matrices, tile: Tile, multiprocessors: int) -> float:
@@ -167,6 +166,6 @@ def _cycles(matrices: Matrices, tile: Tile, multiprocessors: int) -> float:
         size * tile.depth / (24 if factor.width > 1 else 12)
         for size, factor in ((tile.rows, matrices.a), (tile.columns, matrices.b))
     )
-    one_step = max(_LOAD_LATENCY + loads, blocks * (arithmetic + loads))
+    one_step = max(_LOAD_LATENCY + loads, max(blocks, _ALONE) * (arithmetic + loads))
     finishing = 200 + tile.rows * tile.columns / 4
     return ceil_div(matrices.k, tile.depth) * one_step + blocks * finishing

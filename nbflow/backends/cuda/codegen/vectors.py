@@ -28,10 +28,16 @@ def vectorised(kernel: Kernel) -> tuple[Kernel, Axis | None]:
     size = next((n for n in (8, 4, 2) if n * narrowest <= _BYTES and axis.size % n == 0), 1)
     if size == 1 or not contiguous_bytes(axis):
         return kernel, None
-    split, _, vector = split_axis(kernel, axis, size)
+    split, _, vector = with_vector(kernel, axis, size)
+    return split, vector
+
+
+def with_vector(kernel: Kernel, axis: Axis, size: int) -> tuple[Kernel, Axis, Axis]:
+    """The kernel with a vector axis of `size` split off `axis`; what is left of it; and that."""
+    split, rest, vector = split_axis(kernel, axis, size)
     new = split.rewritten(lambda code: _shared_bound(code, vector))
     outer, inner = ([a for a in axes if a.size > 1] for axes in (split.outer, split.inner))
-    return Kernel.of(outer, inner, [new[code] for code in split.stores]), vector
+    return Kernel.of(outer, inner, [new[code] for code in split.stores]), rest, vector
 
 
 def moves_whole(kernel: Kernel, code: Scalar, vector: Axis) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbflow import ops
-from nbflow.backends.cuda.codegen.c_text import ceil_div, instance
+from nbflow.backends.cuda.codegen.c_text import Template, ceil_div, instance
 from nbflow.backends.cuda.codegen.routines import written_call
 from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
 from nbflow.backends.cuda.libraries.heads import Operands, by_heads, by_time, from_time
@@ -90,12 +90,10 @@ class Flash(CudaFunction):
         settings = q.shape[3], v.shape[3], self.causal, self.exact, *self.places
         layouts = [count, *(number for x in (mask, *heads) for number in _layout(x, q))]
         blocks = count * ceil_div(heads[0].shape[2], _BLOCK_ROWS)
-        inputs, two_tiles = (
-            [*heads, *sums, mask, true_sizes],
-            2 * _TILE_ROWS * pitch * FLOAT32.itemsize,
-        )
+        inputs = [*heads, *sums, mask, true_sizes]
+        two_tiles = 2 * _TILE_ROWS * pitch * 2 * FLOAT32.itemsize  # each number in two parts
         task = written_call(
-            "attention",
+            Template("attention", 26_000 + 7_000 * (len(outputs) if sums else 0)),
             call,
             kernel,
             [instance("Attending", *settings)],

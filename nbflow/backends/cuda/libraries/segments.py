@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbflow.backends.cuda.codegen.c_text import THREADS, WARP, ceil_div
+from nbflow.backends.cuda.codegen.c_text import THREADS, WARP, Template, ceil_div
 from nbflow.backends.cuda.codegen.routines import written_call
 from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
 from nbflow.compiler.buffers import Buffer
@@ -31,7 +31,7 @@ _DIGIT_BITS, _CHUNK = 8, 512
 
 _PLAIN, _EITHER = Form(), Form(narrow=None)
 
-_call = functools.partial(written_call, "segments")
+_call = functools.partial(written_call, Template("segments", 2_400))
 
 
 def by_sorting(node: Node, hardware: Hardware) -> Sequence[Value] | None:
