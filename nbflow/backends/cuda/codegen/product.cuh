@@ -7,10 +7,12 @@
 template <class T, int Size_, int Own_, int Depth, bool AlongK_, int Width_> struct Panel {
   static constexpr int Size = Size_, Own = Own_, Owners = Size / Own, Width = Width_;
   static constexpr bool AlongK = AlongK_;
-  static constexpr int Run = !AlongK ? Size : Depth < WARP ? Depth : WARP;
-  // Of four values of k. With the gap, a warp that has loaded along k writes to different banks.
-  static constexpr int Pitch = 4 * Size + (Depth < WARP ? 8 : 4);
-  static constexpr int Elements = Depth / 4 * Pitch;
+  // So many neighbours are loaded by neighbouring threads.
+  static constexpr int Longest = Width == 1 ? 16 : 32;
+  static constexpr int Run = !AlongK ? Size : Depth < Longest ? Depth : Longest;
+  // Of one value of k and of four. With the gaps, a run along k is spread over the banks.
+  static constexpr int Pitch = Size + 4, FourPitch = 4 * Pitch + (Run < 32 ? 8 : 4);
+  static constexpr int Elements = Depth / 4 * FourPitch;
   static constexpr int Loads = (Size * Depth / Width + THREADS - 1) / THREADS;
 
   using Loaded = Pack<T, Width>;
@@ -34,10 +36,10 @@ template <class T, int Size_, int Own_, int Depth, bool AlongK_, int Width_> str
 #pragma unroll
     for (int n = 0; n < Loads; ++n)
       if (uint32 place, k; locate(n, place, k)) {
-        T* const to = panel + k / 4 * Pitch + k % 4 * Size + place;
+        T* const to = panel + k / 4 * FourPitch + k % 4 * Pitch + place;
         if constexpr (AlongK) {
 #pragma unroll
-          for (int more = 0; more < Width; ++more) to[more * Size] = staged[n].at[more];
+          for (int more = 0; more < Width; ++more) to[more * Pitch] = staged[n].at[more];
         } else {
           *(Loaded*)to = staged[n];
         }
@@ -129,8 +131,8 @@ template <class T, class A, class B, int Depth> struct Tile {
     for (int four = 0; four < Depth / 4; four += Slices)
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        const T* const a = stage + (four + slice) * A::Pitch + k * A::Size;
-        const T* const b = stage + A::Elements + (four + slice) * B::Pitch + k * B::Size;
+        const T* const a = stage + (four + slice) * A::FourPitch + k * A::Pitch;
+        const T* const b = stage + A::Elements + (four + slice) * B::FourPitch + k * B::Pitch;
         const auto columns = *(const Pack<T, 4>*)(b + B::place(across, 0));
 #pragma unroll
         for (int first = 0; first < A::Own; first += 4) {

@@ -10,7 +10,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from nbflow.backends.cuda.codegen.c_text import THREADS, WARP, ceil_div, power_of_two
+from nbflow.backends.cuda.codegen.c_text import THREADS, ceil_div, power_of_two
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.loops import step
 from nbflow.compiler.kernels.splitting import product_axes
@@ -88,7 +88,7 @@ class Tile(NamedTuple):
         return count(batch), down, across
 
     def shared_bytes(self, itemsize: int) -> int:
-        panels = (self.rows + self.columns) * self.depth + 2 * max(self.depth, WARP)
+        panels = (self.rows + self.columns + 12) * self.depth  # with their gaps
         sums = self.slices * self.rows * (self.columns + 4)
         return max(2 * panels, sums) * itemsize
 
