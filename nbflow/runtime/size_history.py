@@ -220,20 +220,22 @@ class FitHistory(SizeHistory):
 
 
 def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) -> list[str]:
-    """The symbols that seem to count the rows of a batch. A wrong answer only costs time.
+    """The symbols that seem to count the examples of a batch. A wrong answer only costs time.
 
-    They lead the feeds, and have one size unless one is called "batch". A dim that is looped over
-    or indexed by given ids, such as time or a graph's nodes, is dearer to mask.
+    One that is called "batch" does, wherever it is. Others have one size, and lead the feeds or are
+    the unnamed columns of float matrices. A dim that is looped over or indexed by given ids, such
+    as time or a graph's nodes, is dearer to mask.
     """
-    found = _leading(fed)
-    if "batch" in found:
+    columns = _symbols(x.shape[1] for x in fed if x.ndim == 2 and x.dtype.kind == "f")
+    found = _leading(fed) or [name for name in columns if name.startswith(dims.UNNAMED)]
+    if "batch" in sizes:
         unnamed = (name for name in found if name.startswith(dims.UNNAMED))
         found = ["batch", *(name for name in unnamed if sizes[name] == sizes["batch"])]
     if len({sizes[name] for name in found}) != 1:
         return []
     for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):
         follows = not set(found).isdisjoint(_symbols(sizes_among(node.attrs.values())))
-        if follows and (node.op.kind is Kind.SCAN or _reads_ids(node)):
+        if follows and (node.op.kind is Kind.SCAN or ("batch" not in found and _reads_ids(node))):
             return []
     return found
 

@@ -86,7 +86,7 @@ class Step:
             with context.lock.in_turn():
                 program, staged, padding = self.prepare(feeds)
                 if program.runs_here():
-                    return self._results(padding, program.run(Run(staged, context.faults)))
+                    return self._results(padding, program.run(Run(staged, context.faults, padding)))
                 context.faults.settle()
                 job = self.job(staged, padding, feeds, awaited=True)
                 context.setup.executor.submit(job, program.pieces)
@@ -104,7 +104,7 @@ class Step:
                 if program.runs_here():
                     together = 1 if padding and self.sizes.counts(padding.sizes) else times
                     self.sizes.calls, times = self.sizes.calls + together - 1, times - together
-                    program.repeat(Run(staged, self.context.faults), together)
+                    program.repeat(Run(staged, self.context.faults, padding), together)
                     continue
                 self.context.faults.settle()
                 job = self.job(staged, padding, feeds, awaited=True)
@@ -171,7 +171,9 @@ class Step:
         self, staged: Staged, padding: Padding | None, feeds: Feeds | None, *, awaited: bool = False
     ) -> Job:
         """One run for the executor. Its failed checks are its own, and end up in its future."""
-        return Job(Run(staged, None), feeds, partial(self._results, padding), awaited=awaited)
+        return Job(
+            Run(staged, None, padding), feeds, partial(self._results, padding), awaited=awaited
+        )
 
     def uses(self, cell: origin.CellRun) -> bool:
         """Whether it has run nodes of `cell`."""

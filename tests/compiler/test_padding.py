@@ -105,6 +105,8 @@ CASES = {
     "merge all": lambda x: nf.cumsum(x),
     "merge and split": lambda x: nf.sin(x.reshape((-1, 2))).reshape((x.shape[1], x.shape[0], 4)),
     "flatten": nf.flatten,
+    "look up": lambda x: nf.sum(x, (0, 1))[nf.argmax(x, 2)],
+    "look up rows": lambda x: x[0][nf.argmax(x, 1)],
     "last": lambda x: x[-1, -2:],
     "strided": lambda x: x[::-2, 1::2],
     "join": lambda x: nf.concatenate([x, x[:, :2], x[:, :0], 2 * x], 1),

@@ -261,6 +261,36 @@ def test_a_batch_is_masked_beside_other_leading_dims_and_when_it_is_shuffled(ses
     assert compiled == [(16, 3)]
 
 
+def time_major():
+    tokens, table = nf.placeholder((4, "batch"), "int64"), nf.variable(rows(5, 3))
+    first = nf.zeros((tokens.shape[1], 3))
+    _, hs = nf.scan(lambda h, x: (nf.tanh(h + x),) * 2, first, table[tokens])
+    loss = nf.softmax_cross_entropy(hs.reshape((-1, 3)) @ table.T, tokens.reshape((-1,)))
+    return loss, lambda n: {tokens: np.arange(4 * n).reshape(4, n) % 5}
+
+
+def in_columns():
+    x, y = nf.placeholder((3, None)), nf.placeholder((2, None))
+    loss = nf.mean((nf.variable(rows(2, 3)) @ x - y) ** 2)
+    return loss, lambda n: {x: rows(3, n), y: rows(2, n)}
+
+
+def paired_by_ids():
+    x, partners = nf.placeholder(("batch", 3)), nf.placeholder(("batch",), "int64")
+    h = nn.Dense(3, 2)(x)
+    return nf.mean(h * h[partners]), lambda n: {x: rows(n, 3), partners: -np.arange(n)}
+
+
+@pytest.mark.parametrize("model", [time_major, in_columns, paired_by_ids])
+def test_a_short_batch_that_is_not_plain_rows_needs_no_plan_either(session, compiled, model):
+    loss, feeds = model()
+    updates = nf.optim.SGD(0.5).updates(loss)
+    step, reference = (s.compile(loss, updates=updates) for s in (session, nf.Session("reference")))
+    for n in [16, 5] * 3:
+        assert step(feeds(n)) == pytest.approx(reference(feeds(n)), rel=1e-4)
+    assert len(compiled) == 1
+
+
 def test_a_smaller_size_that_is_no_mere_last_batch_gets_an_exact_plan(session, compiled):
     x = nf.placeholder(("batch",))
     for sizes in [64] + [2] * 9, [64, 2] * 257:
@@ -328,7 +358,7 @@ def test_the_padding_trips_no_check_and_true_elements_still_do(session):
     for n, given in (3, [50]), (4, [52, 49]), (2, [51, 48, 50]):
         picked, _ = step({x: np.arange(n), ids: given})
         assert picked.tolist() == np.arange(n)[np.array(given) - 50].tolist()
-    with pytest.raises(IndexError, match="index 2 "):
+    with pytest.raises(IndexError, match=r"(?s)index 2 .* size 2\..*from -2 to 1\."):
         step({x: np.arange(2), ids: [50, 52]})
     with pytest.raises(IndexError, match=r"index 3 .* size 3"):
         step({x: np.arange(9), ids: [50, 53]})

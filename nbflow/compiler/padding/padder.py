@@ -14,14 +14,14 @@ from nbflow.compiler.padding.host import on_true_elements
 from nbflow.compiler.padding.masks import TrueSizes, zero_padded
 from nbflow.compiler.padding.rearranging import AS_GATHERS
 from nbflow.compiler.padding.skipping import with_true_letters, with_true_rows
-from nbflow.compiler.sizes import all_nodes, dynamic_dims, sizes_among
+from nbflow.compiler.sizes import Sizes, all_nodes, dynamic_dims, sizes_among
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims, origin
 from nbflow.ir.dims import Dim, Size
 from nbflow.ir.graph import Kind, Node, Op, Rule, Value, next_serial
 from nbflow.ir.messages import name_of
-from nbflow.ir.traversal import OlderThan, functions, ordered, rebuild, rewrite
-from nbflow.ir.types import FLOAT64, INT64
+from nbflow.ir.traversal import OlderThan, functions, ordered, rebuild, resized, rewrite
+from nbflow.ir.types import BOOL, FLOAT64, INT64
 from nbflow.ops.algebra import cumulative
 from nbflow.ops.core.sources import iota_op, placeholder_op, size_op
 from nbflow.ops.core.tensor import Tensor
@@ -82,6 +82,8 @@ class _Padder:
     ):
         self.true, self._pinned, self._extents, self._skipped = true, pinned, extents, skipped
         self._composite: Node | None = None
+        self._unmerged: dict[Value, Value] = {}
+        """The operand of each reshape that has become a gather."""
 
     def whole(self, results: Sequence[Value]) -> list[Value]:
         return self.true.shared(self._padded(results, ()))
@@ -96,6 +98,8 @@ class _Padder:
         for dim in sizes_among(y.shape for y in node.outputs):
             self._extents.setdefault(dim, self._composite or node)
         if node.op in AS_GATHERS and (outputs := self._built(AS_GATHERS[node.op], node, inputs)):
+            if node.op is views.reshape_op:
+                self._unmerged[outputs[0]] = inputs[0]
             return outputs
         rule = _BY_OP.get(node.op) or _BY_KIND.get(node.op.kind, _Padder.pin)
         return rule(self, node, inputs)
@@ -200,14 +204,24 @@ class _Padder:
         (count,), height = rows.shape, table.shape[0]
         if not isinstance(count, Size):
             return rebuild(node, inputs)
-        numbers = iota_op(size=count)
-        is_true = numbers < self.true.of(count)
         if node.attrs["add"]:
-            rows = ops.where(is_true, rows, numbers % height)
-            return rebuild(node, (table, rows, self.true.masked(updates, 0, [0])))
-        taller = ops.pad(table, ((0, 1), (0, 0)))
+            return rebuild(node, (table, *self._addends(rows, updates, height)))
+        taller, is_true = (
+            ops.pad(table, ((0, 1), (0, 0))),
+            iota_op(size=count) < self.true.of(count),
+        )
         (written,) = rebuild(node, (taller, ops.where(is_true, rows, height), updates))
         return [slicing.slice_along(cast(Tensor, written), 0, 0, height)]
+
+    def _addends(self, rows: Value, updates: Value, height: Dim) -> tuple[Value, Value]:
+        """If both have been flattened alike, their padding can stay among the true elements."""
+        ids, values = (self._unmerged.get(x, x) for x in (rows, updates))
+        if values.shape[: ids.ndim] != ids.shape or any(sizes_among(values.shape[ids.ndim :])):
+            ids, values = rows, updates
+        is_true = self.true.masked(ops.ones(ids.shape, BOOL), False)
+        spread = ops.reshape(iota_op(size=rows.shape[0]) % height, ids.shape)
+        both = ops.where(is_true, ids, spread), self.true.zeroed(values)
+        return ops.reshape(both[0], rows.shape), ops.reshape(both[1], updates.shape)
 
     def check(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         """The padding gets a value that passes. A test against a true size joins the graph."""
@@ -244,6 +258,15 @@ _no_offenders = check(
     fault=lambda node, x: node.attrs["check"].op.fault(node.attrs["check"], int(x)),
 )
 """Fails in the name of another check, on whole numbers, at any element that is not NaN."""
+
+
+def at_true_sizes(check: Node, sizes: Sizes) -> Node:
+    """A failed check of a padded plan, whose error gives `sizes` in place of their names."""
+    if check.op is _no_offenders and (attrs := resized(original := check.attrs["check"], sizes)):
+        with origin.inheriting(original.origin):
+            return Node(original.op, original.inputs, attrs)
+    return check
+
 
 _Rule = Callable[[_Padder, Node, Inputs], Sequence[Value]]
 

@@ -50,8 +50,10 @@ def _reshape(x: Tensor, *, shape: Shape) -> Tensor | None:
         width = dims.count(shape[new:])
         within = ops.reshape(iota_op(size=width), shape[new:])
         return ops.expand_dims(flat, range(new, len(shape))) * width + within
-    source = x.shape[:old]
-    places = [flat // dims.count(source[axis + 1 :]) % source[axis] for axis in range(old)]
+    source, places = x.shape[:old], [flat]
+    for size in reversed(source[1:]):
+        before = places[0] // size  # a remainder would take another division
+        places[:1] = before, places[0] - before * size
     return gather_op(ops.reshape(x, (*source, *shape[new:])), *places)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from threading import Thread, current_thread
 
+from nbflow.compiler.padding.padder import at_true_sizes
+from nbflow.compiler.sizes import Sizes
 from nbflow.ir.graph import Node
 from nbflow.ir.types import FLOAT64
 from nbflow.runtime.memory.devices import Device
@@ -19,7 +21,7 @@ class Faults:
     """
 
     def __init__(self) -> None:
-        self.pending: dict[Device, dict[int, Checks]] = {}
+        self.pending: dict[Device, dict[int, tuple[Checks, Sizes | None]]] = {}
         self._launcher: Thread | None = None
         self.held: dict[Thread, Exception] = {}
         """Errors that were found by another thread than their own."""
@@ -32,18 +34,24 @@ class Faults:
         if not (mine and len(self.pending) == 1 and device in self.pending):
             self.settle()
 
-    def watch(self, device: Device, checks: Checks) -> None:
-        """Call this before the launch, so that an interrupt cannot hide a fault."""
+    def watch(self, device: Device, checks: Checks, sizes: Sizes | None) -> None:
+        """Call this before the launch, so that an interrupt cannot hide a fault.
+
+        `sizes` are the true ones of a padded run. If pending runs differ in them, an error has none.
+        """
         if not self.pending:
             self._launcher = current_thread()
-        self.pending.setdefault(device, {})[id(checks)] = checks
+        watched = self.pending.setdefault(device, {})
+        if watched.setdefault(id(checks), (checks, sizes))[1] is not sizes:
+            watched[id(checks)] = checks, None
 
     def settle(self) -> None:
         """Wait for the pending checks, let commits resume, and raise the first that failed."""
         for device, watched in self.pending.items():
             status = device.backend.download(device.status)
             if token := status.item(0):
-                node = next(checks[token] for checks in watched.values() if token in checks)
+                checks, sizes = next(each for each in watched.values() if token in each[0])
+                node = at_true_sizes(checks[token], sizes or {})
                 element = status.view(FLOAT64)[1].item()
                 whole = node.inputs[0].dtype.kind != "f"
                 assert node.op.fault and self._launcher

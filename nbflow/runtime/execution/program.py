@@ -13,6 +13,7 @@ from nbflow.ir.types import Array
 from nbflow.runtime.execution.faults import Checks, Faults
 from nbflow.runtime.execution.schedule import Piece
 from nbflow.runtime.execution.segments import Loader, most_work, perform, stretches
+from nbflow.runtime.feeds.padding import Padding
 from nbflow.runtime.memory.devices import Device
 from nbflow.runtime.memory.variables import VariableStore
 from nbflow.runtime.memory.workspace import Scratch, Staged, Workspace
@@ -40,6 +41,7 @@ class Run:
     feeds: Staged
     faults: Faults | None
     """Where checks wait to be read. Without it, as in a job, each piece waits for its own."""
+    padding: Padding | None
 
 
 class Program:
@@ -155,7 +157,7 @@ def _stage(workspace: Workspace, awaited: Sequence[Device], run: Run) -> None:
 def _launch(device: Device, segment: Segment, checks: Checks, waits: bool, run: Run) -> None:
     faults = run.faults or Faults()
     if checks:
-        faults.watch(device, checks)
+        faults.watch(device, checks, run.padding and run.padding.sizes)
     try:
         segment()
     except Exception:
