@@ -37,7 +37,7 @@ class Faults:
     def watch(self, device: Device, checks: Checks, sizes: Sizes | None) -> None:
         """Call this before the launch, so that an interrupt cannot hide a fault.
 
-        `sizes` are the true ones of a padded run. If pending runs differ in them, an error has none.
+        `sizes` are the true ones of a padded run. An error gives them, unless pending runs differ.
         """
         if not self.pending:
             self._launcher = current_thread()
