@@ -157,7 +157,7 @@ def _stage(workspace: Workspace, awaited: Sequence[Device], run: Run) -> None:
 def _launch(device: Device, segment: Segment, checks: Checks, waits: bool, run: Run) -> None:
     faults = run.faults or Faults()
     if checks:
-        faults.watch(device, checks, run.padding and run.padding.sizes)
+        faults.watch(device, checks, run.padding.sizes if run.padding else None)
     try:
         segment()
     except Exception:

@@ -57,6 +57,9 @@ class Routine(NamedTuple):
     template: Template = Template()
     callee: str = ""
     """Names a large function that it calls, and that other routines in its module can share."""
+    heavy: bool = False
+    """Whether it runs best with half of a multiprocessor's registers. Left to itself, the compiler
+    takes too few to load ahead, or around a call so many that no second block has room."""
 
 
 class Text:

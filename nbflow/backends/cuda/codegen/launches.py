@@ -82,11 +82,11 @@ def _joint_entry(routines: list[Routine]) -> Grid:
     for number, routine in enumerate(routines):
         with text.when([f"(uint64)arguments.at[0] == {number}"] * (routine is not routines[-1])):
             _dispatch(text, routine, "blockIdx.x", 1, 1)
-    # Around a call, the compiler would take so many registers that no second block had room.
-    return Grid(*_entry(text, words, "THREADS, 2"), routines, [0] * words, 0, 0)
+    return Grid(*_entry(text, words, routines), routines, [0] * words, 0, 0)
 
 
-def _entry(text: Text, words: int, bounds: str = "THREADS") -> tuple[str, str]:
+def _entry(text: Text, words: int, routines: list[Routine]) -> tuple[str, str]:
+    bounds = "THREADS" + ", 2" * any(routine.heavy for routine in routines)
     qualifiers = f'extern "C" __global__ void __launch_bounds__({bounds})'
     parameter = f"const __grid_constant__ Arguments<{words}> arguments"
     return text.function("launch", qualifiers, [parameter])
@@ -109,7 +109,7 @@ def _grid(calls: Sequence[Call]) -> Grid:
         for each in grouped[routine]:
             arguments += [*each.arguments, *routine.numbers]
     shared_bytes = max(routine.shared_bytes for routine in routines)
-    return Grid(*_entry(text, len(arguments)), routines, arguments, blocks, shared_bytes)
+    return Grid(*_entry(text, len(arguments), routines), routines, arguments, blocks, shared_bytes)
 
 
 def _dispatch(text: Text, routine: Routine, block: str, copies: int, start: int) -> None:

@@ -29,7 +29,8 @@ _SHORT_EPILOGUE = 12
 """A longer one is not unrolled as far, because that takes time to compile."""
 
 _SHARED_FROM = 10**8
-"""Work. A smaller product would feel the 0.1 microseconds that calling shared code takes."""
+"""Work. A smaller product would feel the 0.1 microseconds that calling shared code takes, and is
+slower as a `heavy` routine."""
 
 
 def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
@@ -43,7 +44,8 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     product = instance("Tile", kind, *panels, tile.depth)
     text.line(f"using Product = {product};")
     pitches = [_pitch(kernel, factor) for factor in matrices[1:3]]
-    plain = all(pitches) and printer.int == "int" and kernel.work > _SHARED_FROM
+    heavy = kernel.work > _SHARED_FROM
+    plain = heavy and all(pitches) and printer.int == "int"
     for test in kernel.padding:
         _leave_if_padding(printer, matrices, tile, test)
     if plain:
@@ -54,7 +56,7 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     blocks, shared_bytes = math.prod(tile.grid(matrices)), tile.shared_bytes(matrices.itemsize)
     routine = printer.finish("product", blocks, shared_bytes)
     template = Template("product", 3_500 + 20 * tile.unrolled)
-    return routine._replace(template=template, callee=product if plain else "")
+    return routine._replace(template=template, callee=product if plain else "", heavy=heavy)
 
 
 def _locate_tile(printer: Printer, matrices: Matrices, tile: Tile) -> None:

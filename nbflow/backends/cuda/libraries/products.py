@@ -17,7 +17,7 @@ from nbflow.ir.types import FLOAT32, FLOAT64
 _FROM = 10**9
 """Multiply-adds. Below this, cuBLAS saves less than a separate epilogue and its start-up cost."""
 
-_PADDED_FROM = 4 * 10**9
+_PADDED_FROM = 10**10
 """The same in float32 for a product that has padding, which generated code skips."""
 
 _WITH_TENSOR_CORES_FROM = 5 * 10**7
