@@ -169,7 +169,7 @@ def test_padded_steps_compile_for_a_card():
 
 @pytest.mark.parametrize("skipped", [(), ("time",)])
 def test_a_card_is_told_of_the_padding_and_then_keeps_larger_products_from_cublas(skipped):
-    x, w = nf.placeholder((32, "time", 256)), nf.placeholder((256, 256))
+    x, w = nf.placeholder((32, "time", 384)), nf.placeholder((384, 384))
     padded = PaddedStep(
         step_of([x, w], nf.grad(nf.sum(nf.sin(x @ w)), [w])), (), {}, "gpu", skipped
     )
@@ -180,6 +180,20 @@ def test_a_card_is_told_of_the_padding_and_then_keeps_larger_products_from_cubla
     source = "".join(routine.source for grid in grids for routine in grid.routines)
     assert source.count("__syncthreads_or") == source.count("maximum(minimum<") == len(skipped)
     assert compiles(grids, 90)
+
+
+def test_a_cards_attention_has_the_same_code_with_padding_as_at_a_ragged_length():
+    x = nf.placeholder((128, "time", 32))
+    graph = step_of([x], nf.grad(nf.sum(nf.sin(nf.attention(x, x, x))), [x]))
+    padded = PaddedStep(graph, (), {}, "gpu", {"time"})
+
+    def attentions(step, sizes):
+        grids = grids_of(*planned(step.feeds, step.fetches, sizes=sizes))
+        return {grid.name for grid in grids if grid.routines[0].template.header == "attention"}
+
+    ragged = attentions(graph, {"time": 301})
+    assert len(ragged) == 3 and ragged.isdisjoint(attentions(graph, {"time": 320}))
+    assert ragged == attentions(padded.graph, padded.compiled_at({"time": 512}))
 
 
 def test_a_cards_products_and_attentions_have_the_same_code_at_the_next_bound():

@@ -13,7 +13,7 @@ from nbflow.compiler.padding.control import padded_control
 from nbflow.compiler.padding.host import on_true_elements
 from nbflow.compiler.padding.masks import TrueSizes, zero_padded
 from nbflow.compiler.padding.rearranging import AS_GATHERS
-from nbflow.compiler.padding.skipping import with_true_letters, with_true_rows
+from nbflow.compiler.padding.skipping import with_given_mask, with_true_letters, with_true_rows
 from nbflow.compiler.sizes import Sizes, all_nodes, dynamic_dims, sizes_among
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims, origin
@@ -183,12 +183,12 @@ class _Padder:
             return self.composite(node, inputs)
         if not any(sizes_among((queries, keys))):
             return rebuild(node, inputs)
+        q, k = (with_true_rows(self.true.zeroed(x), self.true, self._skipped) for x in (q, k))
         if isinstance(keys, Size) and not (node.attrs["causal"] and keys == queries):
             is_true = ops.expand_dims(iota_op(size=keys) < self.true.of(keys), 0)
-            masks = (functools.reduce(ops.logical_and, masks, is_true),)
+            masks = (with_given_mask(functools.reduce(ops.logical_and, masks, is_true), masks, k),)
         before = [self.true.zeroed(inputs[0]), *inputs[1:first]] if first else []
-        counted = (with_true_rows(self.true.zeroed(x), self.true, self._skipped) for x in (q, k))
-        return Node(node.op, [*before, *counted, self.true.zeroed(v), *masks], node.attrs).outputs
+        return Node(node.op, [*before, q, k, self.true.zeroed(v), *masks], node.attrs).outputs
 
     def overlap(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         return rebuild(node, (self.true.masked(inputs[0], 0, [node.attrs["axis"]]),))

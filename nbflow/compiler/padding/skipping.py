@@ -6,16 +6,13 @@ They change no true element, so a device is free to ignore them.
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from nbflow.compiler.padding.masks import TrueSizes
 from nbflow.ir import dims
 from nbflow.ir.dims import Dim, Size
 from nbflow.ir.graph import Kind, Node, Rule, Value
 from nbflow.ir.traversal import rebuild
-from nbflow.ir.types import INT64
 from nbflow.ops.algebra.products import Subscripts, contract_op
 from nbflow.ops.core.record import TensorOp, like_first
 from nbflow.ops.core.sources import constant
@@ -37,14 +34,10 @@ padded_contract_op = TensorOp(
 )
 """A contraction of `(a, b, sizes)`. `padded` pairs letters with the places of their true sizes."""
 
-true_rows_op = TensorOp(
-    "true_rows",
-    Kind.ELEMENTWISE,
-    infer=like_first,
-    reference=lambda x, sizes, place: x,
-    simplify=lambda x, sizes, place: x,
+_noted_op = TensorOp(
+    "noted", Kind.ELEMENTWISE, like_first, reference=lambda x, note: x, simplify=lambda x, note: x
 )
-"""`x`, whose last axis but one has the true size `sizes[place]`. It falls away after the claims."""
+"""`x`, with a tensor that a device may use when it claims a reader. It falls away after that."""
 
 
 def with_true_letters(
@@ -62,17 +55,19 @@ def with_true_letters(
 
 
 def with_true_rows(x: Value, true: TrueSizes, symbols: Container[str]) -> Value:
-    """`x`, with a note for `true_rows_of` if `symbols` pad its rows."""
-    place = _place(x.shape[-2], true, symbols)
-    return x if place is None else true_rows_op(x, true.vector, place=place)
+    """`x`, with the true size of its last axis but one as a note, if `symbols` pad that."""
+    rows = x.shape[-2]
+    return x if _place(rows, true, symbols) is None else _noted_op(x, true.of(cast(Size, rows)))
 
 
-def true_rows_of(*operands: Value) -> tuple[Value, tuple[int, ...]]:
-    """The vector of true sizes, and the place in it of each operand's rows, or -1 if none."""
-    notes = {x: x.node for x in operands if x.node.op is true_rows_op}
-    vector = next((note.inputs[1] for note in notes.values()), None)
-    places = tuple(notes[x].attrs["place"] if x in notes else -1 for x in operands)
-    return constant(np.zeros(1, INT64)) if vector is None else vector, places
+def with_given_mask(mask: Value, given: Sequence[Value], keys: Value) -> Value:
+    """`mask`, which also hides padded `keys`. If those have their note, it gets `given` as its."""
+    return mask if note_of(keys) is None else _noted_op(mask, *given or [constant([[True]])])
+
+
+def note_of(x: Value, otherwise: Any = None) -> Any:
+    """The tensor that `with_true_rows` or `with_given_mask` has added to `x`, or `otherwise`."""
+    return x.node.inputs[1] if x.node.op is _noted_op else otherwise
 
 
 def _place(dim: Dim, true: TrueSizes, symbols: Container[str]) -> int | None:

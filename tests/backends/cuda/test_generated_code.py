@@ -98,6 +98,15 @@ def test_only_large_products_go_to_cublas():
         )
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "n", "calls"),
+    [(20_000, 128, 512, 0), (128, 20_000, 512, 0), (128, 4096, 4096, 1), (200_000, 128, 512, 1)],
+)
+def test_a_narrow_layer_goes_to_cublas_only_with_very_many_rows(m, k, n, calls):
+    a, b = nf.placeholder((m, k)), nf.placeholder((k, n))
+    assert sum(isinstance(task, LibraryCall) for task in plan_of([a, b], [a @ b]).tasks) == calls
+
+
 def test_a_picture_has_fused_attention_as_a_kernel_and_only_the_product_in_cublas():
     x, w = nf.placeholder((64, 512, 64)), nf.variable(np.ones((64, 1024), "float32"))
     plan = plan_of([x], [nf.attention(x, x, x), nf.tanh(x @ w)], precision="tf32")

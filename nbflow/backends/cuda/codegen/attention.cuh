@@ -194,12 +194,11 @@ DEVICE auto times(const Parts<Depth>& strip, RowTile<Columns>& tile) {
   return product;
 }
 
-// What the kernels of one attention share. `Depth` is that of the queries and the keys. If those
-// are padded, their place says where `sizes` has their true number. If not, it is -1.
-template <int Depth, int ValueDepth, bool Causal, bool Exact, int QueriesPlace, int KeysPlace>
-struct Attending {
+// What the kernels of one attention share. `Depth` is that of the queries and the keys. Unless
+// they fill whole tiles, they are `Ragged`, and `sizes` has their true numbers.
+template <int Depth, int ValueDepth, bool Causal, bool Exact, bool Ragged> struct Attending {
   static constexpr int depth = Depth, value_depth = ValueDepth;
-  static constexpr bool exact = Exact, Padded = QueriesPlace >= 0 || KeysPlace >= 0;
+  static constexpr bool exact = Exact;
   const bool* mask;
   Layout mask_layout;
   bool own_keys;
@@ -212,10 +211,8 @@ struct Attending {
       : mask(mask), mask_layout(of.mask), own_keys(own_keys), head(block % of.count) {
     const int number = block / of.count;
     first = (own_keys ? number : (of.a.rows - 1) / BLOCK_ROWS - number) * BLOCK_ROWS;
-    const int own = own_keys ? KeysPlace : QueriesPlace;
-    const int other = own_keys ? QueriesPlace : KeysPlace;
-    own_rows = own < 0 ? of.a.rows : sizes[own];
-    other_rows = other < 0 ? others : sizes[other];
+    own_rows = Ragged ? sizes[own_keys] : of.a.rows;
+    other_rows = Ragged ? sizes[!own_keys] : others;
   }
 
   // `for_tiles`, without those that are padding, or hidden from this block or this warp.
@@ -239,7 +236,7 @@ struct Attending {
     scores.each([&](float& score, int half, int column, int) {
       const int row = first + scores.row(half), other = start + column;
       const int query = own_keys ? other : row, key = own_keys ? row : other;
-      const bool exists = (!Padded && other_rows % TILE_ROWS == 0) | (other < other_rows);
+      const bool exists = !Ragged | (other < other_rows);
       const bool allowed =
           exists & (!Causal | (key <= query)) & *mask_layout.at(mask, head, query, key);
       score = allowed ? score * scale() : -infinity();

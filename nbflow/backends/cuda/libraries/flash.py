@@ -19,10 +19,10 @@ from nbflow.backends.cuda.libraries.heads import Operands, by_heads, by_time, fr
 from nbflow.compiler.buffers import Strided
 from nbflow.compiler.libraries import Form
 from nbflow.compiler.padding.estimates import DEEPEST_FUSED
-from nbflow.compiler.padding.skipping import true_rows_of
+from nbflow.compiler.padding.skipping import note_of
 from nbflow.compiler.tasks import LibraryCall, Task
 from nbflow.ir.graph import Node, Value
-from nbflow.ir.types import FLOAT32, Type
+from nbflow.ir.types import FLOAT32, INT64, Type
 
 _BLOCK_ROWS, _TILE_ROWS = 128, 16
 """As in `attention.cuh`."""
@@ -43,9 +43,13 @@ def by_flash(node: Node, hardware: Hardware) -> Sequence[Value] | None:
     fills = 2 * math.prod(rows[:2]) * shorter >= _BLOCK_ROWS * hardware.multiprocessors
     if not fills or shorter < _SHORTEST or max(x.sizes[3] for x in heads) > DEEPEST_FUSED:
         return None
-    mask = found.mask_by_heads() if found.masks else ops.constant([[[[True]]]])
-    true_sizes, places = true_rows_of(found.q, found.k)
-    settings = found.causal, hardware.precision == "float32", places
+    given = [note_of(mask, mask) for mask in found.masks] or [ops.constant([[True]])]
+    mask = found._replace(masks=given).mask_by_heads()
+    lengths = [note_of(x, x.sizes[-2]) for x in (found.q, found.k)]
+    padded = any(isinstance(length, Value) for length in lengths)
+    true_sizes = ops.stack(lengths) if padded else ops.constant(lengths, INT64)
+    ragged = padded or any(length % _TILE_ROWS for length in lengths)
+    settings = found.causal, hardware.precision == "float32", ragged
     if found.forward:
         function = Flash((*[_HEADS] * 3, *[_PLAIN] * 2), (_PLAIN,) * 2, 4 * found.work, *settings)
         results = [by_time(by_heads(node.outputs[0])), Type(rows, FLOAT32)]
@@ -70,8 +74,9 @@ class Flash(CudaFunction):
     causal: bool
     exact: bool
     """Whether products keep 22 bits of their operands. If not, they keep the 11 of tf32."""
-    places: tuple[int, ...]
-    """Where `true_sizes` has the numbers of queries and of keys, or -1 if they are not padded."""
+    ragged: bool
+    """Whether the true numbers of queries and keys may end inside a tile. They are then read from
+    `true_sizes`, and the code is the same at every length, with or without padding."""
 
     def tasks(self, call: LibraryCall, handles: Handles | None) -> Sequence[Task]:
         return [self._task(call, "attend", call.inputs[:3], [], call.outputs)]
@@ -87,7 +92,7 @@ class Flash(CudaFunction):
         """One kernel, whose blocks share out the rows of `heads[0]`."""
         q, _, v, *_, mask, true_sizes = call.inputs
         count, pitch = math.prod(q.shape[:2]), (q.shape[3] | 8) + (v.shape[3] | 8)
-        settings = q.shape[3], v.shape[3], self.causal, self.exact, *self.places
+        settings = q.shape[3], v.shape[3], self.causal, self.exact, self.ragged
         layouts = [count, *(number for x in (mask, *heads) for number in _layout(x, q))]
         blocks = count * ceil_div(heads[0].shape[2], _BLOCK_ROWS)
         inputs = [*heads, *sums, mask, true_sizes]
@@ -102,7 +107,7 @@ class Flash(CudaFunction):
             blocks,
             two_tiles,
             layouts,
-            any_bound=max(self.places) >= 0,
+            any_bound=self.ragged,
         )
         task.operations = self.work * len(outputs) // len(call.outputs)
         return task

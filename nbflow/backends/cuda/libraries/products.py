@@ -10,15 +10,18 @@ import numpy as np
 
 from nbflow.backends.cuda.libraries.function import CudaFunction, Handles, Hardware
 from nbflow.compiler.buffers import BFLOAT16, Strided
-from nbflow.compiler.kernels.splitting import as_matrix_product
+from nbflow.compiler.kernels.kernel import Kernel
+from nbflow.compiler.kernels.splitting import as_matrix_product, product_axes
 from nbflow.compiler.tasks import Launch, LibraryCall, Task
+from nbflow.ir.index import count
 from nbflow.ir.types import FLOAT32, FLOAT64
 
 _FROM = 10**9
 """Multiply-adds. Below this, cuBLAS saves less than a separate epilogue and its start-up cost."""
 
-_PADDED_FROM = 10**10
-"""The same in float32 for a product that has padding, which generated code skips."""
+_LATER_FROM, _SMALL_MATRIX = 10**10, 1 << 16
+"""The same in float32 for a product that has padding, which generated code skips. Also for many
+rows and a matrix of at most so many elements, where a separate epilogue costs all that it gains."""
 
 _WITH_TENSOR_CORES_FROM = 5 * 10**7
 """The same where cuBLAS may use tensor cores, which generated code does not."""
@@ -34,7 +37,8 @@ def by_cublas(launch: Launch, hardware: Hardware) -> Sequence[Task] | None:
         return None
     form = hardware.form(kernel.product.dtype)
     rounds = hardware.has_tensor_cores_for(kernel.product.dtype)
-    least = _PADDED_FROM if kernel.padding and kernel.product.dtype == FLOAT32 else _FROM
+    later = kernel.padding or _has_a_small_matrix(kernel)
+    least = _LATER_FROM if later and kernel.product.dtype == FLOAT32 else _FROM
     large = kernel.rows * kernel.width >= (_WITH_TENSOR_CORES_FROM if rounds else least)
     fits = all(buffer.size < 2**31 for buffer in kernel.buffers)  # cuBLAS counts in 32 bits
 
@@ -42,6 +46,13 @@ def by_cublas(launch: Launch, hardware: Hardware) -> Sequence[Task] | None:
         return MatrixProduct((form, form), (form,), 2 * batch * m * n * k, rounds)
 
     return as_matrix_product(launch, function) if large and fits else None
+
+
+def _has_a_small_matrix(kernel: Kernel) -> bool:
+    """Whether it is like a narrow dense layer's product, or one of that layer's gradients."""
+    batch, *sides = map(count, product_axes(kernel, *kernel.factors))
+    shortest, second, _ = sorted([kernel.width, *sides])
+    return batch == 1 and shortest * second <= _SMALL_MATRIX
 
 
 @dataclass(frozen=True)
