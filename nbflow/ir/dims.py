@@ -11,7 +11,7 @@ import math
 import numbers
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from nbflow.ir.errors import DTypeError, ShapeError
@@ -213,6 +213,13 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     for factors, times in dim.terms.items():
         total = total + times * count(map(value, factors))
     return total
+
+
+def batch_axes(shapes: Sequence[Shape]) -> list[int]:
+    """The axis of examples in each array of a batch: "batch" if all have it, or else the first."""
+    batch = as_dim("batch")
+    named = all(batch in shape for shape in shapes)
+    return [shape.index(batch) if named else 0 for shape in shapes]
 
 
 def _terms(dim: Dim) -> dict[_Monomial, int]:

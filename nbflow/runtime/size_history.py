@@ -16,6 +16,7 @@ an exact plan only from the next fit on. It saves what the other rules remember.
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -173,7 +174,8 @@ class FitHistory(SizeHistory):
         self._fed, self._follows = fed, False
         self.repeated = False
         """Whether padded sizes have earned an exact plan, so that the next fit starts afresh."""
-        self.batch, self._rows = (_leading(fed) if needed else [] for needed in (short, rows))
+        self._rows = _leading(fed) if rows else []
+        self.batch = (self._rows or _of_examples(fed)) if short else []
         self.usual = dict.fromkeys(self._rows, rows)
         self._short = dict.fromkeys(self.batch, last) if last else {}
         kept = zip(self._names(), saved.get("dims", ()), strict=False) if saved else ()
@@ -223,14 +225,20 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     """The symbols that seem to count the examples of a batch. A wrong answer only costs time.
 
     One that is called "batch" does, wherever it is. Others have one size, and lead the feeds or are
-    the unnamed columns of float matrices. A dim that is looped over or indexed by given ids, such
-    as time or a graph's nodes, is dearer to mask.
+    the unnamed columns of a float matrix and its labels. A dim that is looped over or indexed by
+    given ids, such as time or a graph's nodes, is dearer to mask.
     """
-    columns = _symbols(x.shape[1] for x in fed if x.ndim == 2 and x.dtype.kind == "f")
-    found = _leading(fed) or [name for name in columns if name.startswith(dims.UNNAMED)]
     if "batch" in sizes:
-        unnamed = (name for name in found if name.startswith(dims.UNNAMED))
-        found = ["batch", *(name for name in unnamed if sizes[name] == sizes["batch"])]
+        named = [x for x in fed if "batch" in x.shape]
+        axes = sorted({0, *dims.batch_axes([x.shape for x in named])})
+        others = (
+            x.shape[axis] for x in fed if x not in set(named) for axis in axes if axis < x.ndim
+        )
+        found = ["batch", *(name for name in _unnamed(others) if sizes[name] == sizes["batch"])]
+    else:
+        matrices = [x for x in fed if x.ndim == 2 and isinstance(x.shape[0], int)]
+        floats = {x.dtype.kind for x in matrices if x.shape[0] != 1} == {"f"}  # and so no tokens
+        found = _leading(fed) + _unnamed(x.shape[1] for x in matrices if floats)
     if len({sizes[name] for name in found}) != 1:
         return []
     for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):
@@ -248,6 +256,15 @@ def _reads_ids(node: Node) -> bool:
 
 def _leading(fed: Sequence[Value]) -> list[str]:
     return _symbols(x.shape[0] for x in fed if x.ndim)
+
+
+def _of_examples(fed: Sequence[Value]) -> list[str]:
+    shapes = [x.shape for x in fed if x.ndim]
+    return _symbols(map(operator.getitem, shapes, dims.batch_axes(shapes)))
+
+
+def _unnamed(found: Iterable[dims.Dim]) -> list[str]:
+    return [name for name in _symbols(found) if name.startswith(dims.UNNAMED)]
 
 
 def _symbols(found: Iterable[dims.Dim]) -> list[str]:

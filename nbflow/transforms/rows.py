@@ -9,6 +9,7 @@ be shown to keep rows apart is taken to mix them.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, Final
 
 from nbflow.ir import dims, scalar
@@ -31,22 +32,26 @@ _SAMPLE_SIZE = 5040
 """Index rules and some expansions need numbers. Other symbols get distinct multiples of this."""
 
 
-def row_axes(outputs: Iterable[Value], batched: Sequence[Value]) -> dict[Value, int | None]:
+def row_axes(
+    outputs: Iterable[Value], batched: Sequence[Value], axes: Sequence[int] = ()
+) -> dict[Value, int | None]:
     """The values under `outputs` that depend on the rows of `batched`, or on their number.
 
     Each maps to the axis along which it keeps rows apart, or to `None` if rows have met in it.
-    The rows are the first axis of each of `batched`, a dynamic dim. `training` is taken to be
-    off, and random draws count as apart, although another cut would draw other numbers.
+    The rows are a dynamic dim of each of `batched`: the first, or that in `axes`. `training` is
+    taken to be off, and random draws count as apart, although another cut draws other numbers.
     """
-    follower = _Follower(row_symbols(batched), exact=False)
-    given = {x: 0 if follower.axis(x) == 0 else _MIXED for x in batched}
+    follower = _Follower(row_symbols(batched, axes), exact=False)
+    pairs = zip(batched, axes or repeat(0), strict=False)
+    given = {x: axis if follower.axis(x) == axis else _MIXED for x, axis in pairs}
     found = follower.follow(list(outputs), given)
     return {x: state if state >= 0 else None for x, state in found.items() if state != _SHARED}
 
 
-def row_symbols(batched: Iterable[Value]) -> set[str]:
-    """The symbols that count the rows of `batched`."""
-    return {name for x in batched if x.ndim for name in dims.symbols(x.shape[0])}
+def row_symbols(batched: Iterable[Value], axes: Sequence[int] = ()) -> set[str]:
+    """The symbols that count the rows of `batched`, which are their first axes or `axes`."""
+    pairs = zip(batched, axes or repeat(0), strict=False)
+    return {name for x, axis in pairs if x.ndim for name in dims.symbols(x.shape[axis])}
 
 
 def varying_axes(value: Value, symbols: set[str]) -> list[int]:

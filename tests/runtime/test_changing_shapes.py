@@ -275,13 +275,28 @@ def in_columns():
     return loss, lambda n: {x: rows(3, n), y: rows(2, n)}
 
 
+def in_columns_with_labels():
+    x, y = nf.placeholder((3, None)), nf.placeholder((None,), "int64")
+    loss = nf.softmax_cross_entropy((nf.variable(rows(2, 3)) @ x).T, y)
+    return loss, lambda n: {x: rows(3, n), y: np.arange(n) % 2}
+
+
+def as_many_steps_as_examples():
+    x, y = nf.placeholder((None, "batch")), nf.placeholder((2, None))
+    last, _ = nf.scan(lambda h, row: (nf.tanh(h + row),) * 2, x[0] * nf.variable(1.0), x)
+    return nf.mean(last * y), lambda n: {x: rows(16, n), y: rows(2, n)}
+
+
 def paired_by_ids():
     x, partners = nf.placeholder(("batch", 3)), nf.placeholder(("batch",), "int64")
     h = nn.Dense(3, 2)(x)
     return nf.mean(h * h[partners]), lambda n: {x: rows(n, 3), partners: -np.arange(n)}
 
 
-@pytest.mark.parametrize("model", [time_major, in_columns, paired_by_ids])
+@pytest.mark.parametrize(
+    "model",
+    [time_major, in_columns, in_columns_with_labels, as_many_steps_as_examples, paired_by_ids],
+)
 def test_a_short_batch_that_is_not_plain_rows_needs_no_plan_either(session, compiled, model):
     loss, feeds = model()
     updates = nf.optim.SGD(0.5).updates(loss)
@@ -289,6 +304,12 @@ def test_a_short_batch_that_is_not_plain_rows_needs_no_plan_either(session, comp
     for n in [16, 5] * 3:
         assert step(feeds(n)) == pytest.approx(reference(feeds(n)), rel=1e-4)
     assert len(compiled) == 1
+
+
+def test_nor_does_a_fit_over_time_major_batches_need_one(session, compiled):
+    loss, feeds = time_major()
+    nf.Trainer(loss, nf.optim.SGD(0.1), session=session).fit([feeds(n) for n in (16, 16, 5)])
+    assert {shape for shape in compiled if shape} == {(4, 16)}
 
 
 def test_a_smaller_size_that_is_no_mere_last_batch_gets_an_exact_plan(session, compiled):
@@ -315,6 +336,8 @@ def test_only_rows_are_masked_from_the_start(session):
 
     assert masked(nf.sum(x), {x: rows(5, 3)})
     assert not masked(nf.scan(lambda h, row: (h + row, h), nf.ones(3), x)[0], {x: rows(5, 3)})
+    tokens, weights = nf.placeholder((2, None), "int64"), nf.placeholder((2, None))
+    assert not masked(nf.sum(weights * tokens), {tokens: [[0], [1]], weights: rows(2, 1)})
     assert not masked(x[ids], {x: rows(5, 3), ids: np.arange(5)})
     assert not masked(nf.sum(x) + nf.sum(nf.cast(ids, "float32")), {x: rows(5, 3), ids: [1, 2]})
 
@@ -362,6 +385,16 @@ def test_the_padding_trips_no_check_and_true_elements_still_do(session):
         step({x: np.arange(2), ids: [50, 52]})
     with pytest.raises(IndexError, match=r"index 3 .* size 3"):
         step({x: np.arange(9), ids: [50, 53]})
+
+
+def test_a_failed_check_among_queued_steps_of_several_sizes_gives_no_size(session, monkeypatch):
+    monkeypatch.setattr(session.devices[0].backend, "asynchronous", True)
+    x, ids = nf.placeholder((1, None)), nf.placeholder((), "int64")
+    step = session.compile([], updates={nf.variable(0.0): x[0, ids]})
+    with pytest.raises(IndexError, match=r"index 4 .* the size that was fed"):
+        for n in 9, 8, 7, 3, 6:
+            step({x: np.ones((1, n)), ids: 4})
+        session.synchronize()
 
 
 def test_sizes_that_fit_only_once_padded_are_refused(session):

@@ -147,3 +147,26 @@ def test_predict_draws_new_noise_and_evaluate_does_not():
     draws = [trainer.predict(sample, data, batch_size=3) for _ in range(2)]
     assert len(np.unique(draws)) == 12
     assert trainer.evaluate(data) == trainer.evaluate(data)
+
+
+@pytest.mark.parametrize("time", [4, "time"])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_batches_whose_examples_are_not_the_first_axis_count_by_their_examples(
+    session, time, accumulate
+):
+    x, y = nf.placeholder((time, "batch")), nf.placeholder(("batch",))
+    w, data = nf.variable(0.0), np.random.default_rng(0).normal(size=(5, 17)).astype("float32")
+    guess = nf.sum(x, 0) * w
+    cuts = np.split(data, [8, 16], axis=1)
+    batches = [{x: part[:4], y: part[4]} for part in cuts]
+    rate = 0.1 if accumulate > 1 else 0
+    trainer = nf.Trainer(
+        nf.mean((guess - y) ** 2), nf.optim.SGD(rate), session=session, accumulate=accumulate
+    )
+    trainer.fit(batches)
+    assert trainer.history["loss"][0] == pytest.approx(np.mean(data[4] ** 2), rel=1e-5)
+    learnt = 2 * rate * np.mean(data[:4].sum(0) * data[4])
+    assert session.run(w) == pytest.approx(learnt, rel=1e-4)
+    guesses = data[:4].sum(0) * learnt
+    np.testing.assert_allclose(trainer.predict(guess, batches), guesses, rtol=1e-3, atol=1e-6)
+    assert trainer.evaluate(batches)["loss"] == pytest.approx(np.mean((guesses - data[4]) ** 2))

@@ -27,9 +27,11 @@ def _out_of_range(node: Node, element: int) -> OutOfRangeError:
     user, what, low, size = (node.attrs[key] for key in ("user", "what", "low", "size"))
     (ids,) = node.inputs
     remedy = f"Use values from {low} to {size - 1}." if size else "That axis is empty."
+    room = f"{size - 1} steps" if what == "length" else f"size {size}"
+    if not isinstance(size, int):  # a padded step that was queued among others
+        room, remedy = "the size that was fed", "Fetch something from the step to see that size."
     if element < 0 and user in ("softmax_cross_entropy", "accuracy"):
         remedy += f" To leave such examples out, pass ignore_index={element}."
-    room = f"{size - 1} steps" if what == "length" else f"size {size}"
     return OutOfRangeError(
         f"{user} was given the {what} {element} in {name_of(ids)}, which is out of range for "
         f"{room}.\n  {node.origin}\n{lines_of([ids])}\n{remedy}"

@@ -26,14 +26,21 @@ Columns = dict[Tensor, Any]
 
 
 class Table:
-    """Arrays with one example in each row. They stay the caller's, and are only read."""
+    """Arrays with one example in each row. They stay the caller's, and are only read.
+
+    A `ready` batch is never cut, so its examples may lie along another axis, called "batch".
+    """
 
     lazy = False
     """Whether `columns` only have the right shapes, and the rows are made when they are taken."""
 
-    def __init__(self, data: Mapping[Any, Any], names: ColumnNames | None = None) -> None:
+    def __init__(
+        self, data: Mapping[Any, Any], names: ColumnNames | None = None, *, ready: bool = False
+    ) -> None:
         self.columns = as_columns(data, names)
-        self.rows = _common_length(self.columns)
+        shapes = [x.shape for x in self.columns]
+        axes = dims.batch_axes(shapes) if ready else [0] * len(shapes)
+        self.rows = _common_length(self.columns, axes)
 
     @property
     def nbytes(self) -> int:
@@ -120,7 +127,7 @@ class Batches:
                     data = _stacked([data, *map(self._fields.by_tensor, rest)])
                     count = _length_of(self.iterable)
                     self.length = count and math.ceil(count / (self._size or count))
-                table = Table(data, self._names)
+                table = Table(data, self._names, ready=True)
             except FeedError as error:
                 raise type(error)(f"In batch {number}: {error}") from None
             yield table
@@ -232,10 +239,13 @@ def _stacked(examples: Sequence[Mapping[Tensor, Any]]) -> Columns:
     return {x: adopt([on_host(adopt(e[x], x)) for e in examples], x) for x in examples[0]}
 
 
-def _common_length(columns: Columns) -> int:
+def _common_length(columns: Columns, axes: Sequence[int]) -> int:
     if not columns:
         raise FeedError("The data is an empty dict. Give {x: array}, or leave the data out.")
-    lengths = {x: column.shape[0] if column.shape else None for x, column in columns.items()}
+    lengths = {
+        x: column.shape[min(axis, len(column.shape) - 1)] if column.shape else None
+        for (x, column), axis in zip(columns.items(), axes, strict=True)
+    }
     rows, *others = set(lengths.values())
     if others or rows is None:
         facts = (

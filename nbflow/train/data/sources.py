@@ -191,7 +191,7 @@ class OnDevice(Source):
                 rows = gather_op(store.variable, self._rows)
                 self.updates[batch] = ops.where(is_row, rows, ops.zeros((), x.dtype))
                 self.replacements[x] = zero_padded(slice_along(batch, 0, 0, x.shape[0]))
-                self.replacements[x].label = x.label
+                self.replacements[x].label = x.label or batch.label
         self._advance = session.compile([], updates=self.updates)
         self._advance.warns_if_stale = False
 
@@ -271,7 +271,7 @@ class Iterated(Source):
 
     def put_back(self, batches: Sequence[Batch]) -> None:
         own = ({x: data for x, data in b.feeds.items() if x not in self.whole} for b in batches)
-        self._batches.put_back([Table(columns) for columns in own])
+        self._batches.put_back([Table(columns, ready=True) for columns in own])
 
 
 class Grouped(Source):

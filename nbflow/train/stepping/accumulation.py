@@ -134,7 +134,8 @@ class Accumulating(Training):
         """Add the two passes of a run. Returns the optimiser's updates, and the values to log."""
         fed, phase, first = self._fed, run.phase, ops.equal(self._number, 0)
         loss = run.loss if not run.loss.ndim else ops.sum(run.loss)
-        rows = Rows([loss, *run.logged.values()], self._batched, self._whole, ragged=True)
+        values = [loss, *run.logged.values()]
+        rows = Rows(values, self._batched, self._whole, source.iterated, ragged=True)
         counts = Total(loss, rows.parts(loss, gather=False), rows, first)
         totals = {
             name: Total(x, rows.parts(x, False), rows, first) for name, x in run.logged.items()

@@ -44,16 +44,26 @@ _MOST_PAIRED_ROWS = 20_000
 class Rows:
     """How the values of a graph depend on the rows of a batch, which the `batched` tensors are fed.
 
-    With `ragged`, the other dynamic dims may differ from batch to batch too.
+    With `ragged`, the other dynamic dims may differ from batch to batch too. So they may in the
+    batches of an iterable, whose rows need not be the first axis.
     """
 
     def __init__(
-        self, outputs: Sequence[Tensor], batched: Sequence[Tensor], whole: Any, ragged: bool
+        self,
+        outputs: Sequence[Tensor],
+        batched: Sequence[Tensor],
+        whole: Any,
+        iterated: bool,
+        ragged: bool = False,
     ) -> None:
-        self.batched, self._ragged = [x for x in batched if x.ndim], ragged
+        self.batched, self._ragged = [x for x in batched if x.ndim], ragged or iterated
+        shapes = [x.shape for x in self.batched]
+        axes = dims.batch_axes(shapes) if iterated else [0] * len(shapes)
+        self.dims = [shape[axis] for shape, axis in zip(shapes, axes, strict=True)]
+        """The number of rows of each of `batched`."""
         self._fed = {*batched, *whole}
-        self._symbols = row_symbols(self.batched)
-        self._of_data = row_axes(outputs, self.batched) if self._symbols else {}
+        self._symbols = row_symbols(self.batched, axes)
+        self._of_data = row_axes(outputs, self.batched, axes) if self._symbols else {}
         self.apart = {x: axis for x, axis in self._of_data.items() if axis is not None}
         """The values in which each row depends on that row alone, with the axis of the rows."""
         self._drifting: set[Value] = set()
@@ -65,7 +75,7 @@ class Rows:
 
     def count(self) -> Tensor:
         """The number of rows in the batch."""
-        return ops.constant(self.batched[0].shape[0] if self.batched else 1, FLOAT64)
+        return ops.constant(self.dims[0] if self.dims else 1, FLOAT64)
 
     def counts(self, dim: dims.Dim) -> bool:
         """Whether `dim` goes with the number of rows."""
@@ -217,8 +227,7 @@ class Total:
         if self._step is None:
             self._step = session.compile(self.result)
             self._step.warns_if_stale = False
-            sizes = {x.shape[0] for x in self._rows.batched}
-            self._sizers = [ops.placeholder((size,), "bool") for size in sizes]
+            self._sizers = [ops.placeholder((size,), "bool") for size in set(self._rows.dims)]
         feeds = {x: np.broadcast_to(False, rows) for x in self._sizers}
         for part, arrays in zip(self.gathered, chunks, strict=True):
             feeds[part] = joined(arrays, self._rows.apart[part])

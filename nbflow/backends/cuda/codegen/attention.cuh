@@ -186,7 +186,7 @@ DEVICE auto times(const Parts<Depth>& strip, RowTile<Columns>& tile) {
       const auto upper = pair(at);
       if constexpr (Exact) {
         mma(small.at[n], strip.rest.at[k], upper);
-        mma(small.at[n], strip.upper.at[k], pair(at + TILE_ROWS * Pitch));
+        mma(small.at[n], strip.upper.at[k], pair(at + RowTile<Columns>::ToRest));
       }
       mma(product.at[n], strip.upper.at[k], upper);
     }
@@ -245,7 +245,7 @@ template <int Depth, int ValueDepth, bool Causal, bool Exact, bool Ragged> struc
   }
 };
 
-// exp(score - top), which is 0 for a hidden score even if all of its row is hidden.
+// exp(score - top), which is 0 for a hidden score even if all of its row is hidden. NaN wins.
 DEVICE float weight_of(float score, float top) {
   asm("max.NaN.f32 %0, %0, 0fFF7FFFFF;" : "+f"(top));  // the lowest finite number
   // `__expf` would keep numbers below 1e-38, at the cost of a tenth of the time.
