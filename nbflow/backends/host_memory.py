@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nbflow.ir.types import Array
@@ -26,6 +28,9 @@ class HostMemory:
 
     def download(self, source: Array) -> Array:
         return source.copy()
+
+    def download_all(self, sources: Sequence[Array]) -> list[Array]:
+        return [source.copy() for source in sources]
 
     def synchronize(self) -> None:
         """There is never anything to wait for."""

@@ -37,6 +37,9 @@ class Backend(Protocol):
     def download(self, source: DeviceArray) -> Array:
         """A new host array, once everything before it has run."""
 
+    def download_all(self, sources: Sequence[DeviceArray]) -> list[Array]:
+        """`download` of each of one or more arrays, which may be quicker together."""
+
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:
         """Copy an array of this kind of back end. If it is another device's, it is finished."""
 

@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 from cuda.bindings import driver as cu
 
-from nbflow.backends.cuda import uploads
+from nbflow.backends.cuda import downloads, uploads
 from nbflow.backends.cuda.cards import Card
 from nbflow.backends.cuda.codegen import nvrtc
 from nbflow.backends.cuda.codegen.launches import Grid
@@ -62,6 +62,7 @@ class CudaBackend:
         self._context = Context(card.number, part)
         self._stream = self._context.stream(priority)
         self._recording = self._context.stream(priority)
+        self._small_downloads = downloads.Downloads(self._context, self._stream)
         self._handles = Handles(self._context, self._recording)
         # The whole card sets the tiles, so that a share changes no bit of a result.
         self.target: Target = CudaTarget(
@@ -93,6 +94,11 @@ class CudaBackend:
         result = np.empty(source.shape, source.dtype)
         self._move(result.ctypes.data, source.data.ptr, result.nbytes, wait=True)
         return result
+
+    def download_all(self, sources: Sequence[DeviceArray]) -> list[Array]:
+        if sum([source.nbytes for source in sources]) <= downloads.SMALL:
+            return self._small_downloads(sources)
+        return list(map(self.download, sources))
 
     def copy(self, target: DeviceArray, source: DeviceArray) -> None:
         self._move(target.data.ptr, source.data.ptr, target.nbytes, wait=False)

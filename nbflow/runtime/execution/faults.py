@@ -8,7 +8,7 @@ from threading import Thread, current_thread
 from nbflow.compiler.padding.padder import at_true_sizes
 from nbflow.compiler.sizes import Sizes
 from nbflow.ir.graph import Node
-from nbflow.ir.types import FLOAT64
+from nbflow.ir.types import FLOAT64, Array
 from nbflow.runtime.memory.devices import Device
 
 Checks = Mapping[int, Node]
@@ -45,10 +45,13 @@ class Faults:
         if watched.setdefault(id(checks), (checks, sizes))[1] is not sizes:
             watched[id(checks)] = checks, None
 
-    def settle(self) -> None:
-        """Wait for the pending checks, let commits resume, and raise the first that failed."""
+    def settle(self, statuses: Mapping[Device, Array] | None = None) -> None:
+        """Wait for the pending checks, let commits resume, and raise the first that failed.
+
+        `statuses` are those of the pending devices, if they have just been downloaded.
+        """
         for device, watched in self.pending.items():
-            status = device.backend.download(device.status)
+            status = statuses[device] if statuses else device.backend.download(device.status)
             if token := status.item(0):
                 checks, sizes = next(each for each in watched.values() if token in each[0])
                 node = at_true_sizes(checks[token], sizes or {})

@@ -139,6 +139,8 @@ class Program:
         commits = [load([commit]) for commit in plan.commits if not tail]
         waits = bool(plan.fetches) or not self.devices[0].backend.asynchronous
         finish = partial(_finish, self.workspace, self.devices, commits, waits)
+        if self._alone and plan.fetches:
+            finish = partial(_finish_alone, self.workspace, self._alone)
         return [*pieces, Piece(first, tuple(range(len(pieces))), finish)]
 
     def _launcher(self, device: Device, segment: Segment, *, last: bool) -> Callable[[Run], None]:
@@ -179,6 +181,15 @@ def _finish(
         _synchronize(devices)
     if waits and run.faults and run.faults.pending:
         run.faults.settle()
+    return fetches
+
+
+def _finish_alone(workspace: Workspace, device: Device, run: Run) -> list[Array]:
+    """The commit has been launched, so the outcome of the checks can come with the fetches."""
+    if not (run.faults and run.faults.pending):
+        return device.backend.download_all(workspace.fetches)
+    *fetches, status = device.backend.download_all([*workspace.fetches, device.status])
+    run.faults.settle({device: status})
     return fetches
 
 

@@ -39,7 +39,7 @@ class Workspace:
         self.blocks: list[Block] = []
         self.arrays: dict[Buffer, DeviceArray] = {}
         self._inputs: list[tuple[Device, DeviceArray]] = []
-        self._outputs: list[tuple[Device, DeviceArray]] = []
+        self.fetches: list[DeviceArray] = []
         self._copied: list[object] = [None] * len(plan.feeds)
 
     def allocate(self, state: VariableStore, scratch: Scratch) -> None:
@@ -63,7 +63,7 @@ class Workspace:
         for buffer in plan.statuses:
             self.arrays[buffer] = devices[buffer.device].status
         self._inputs = [(devices[buffer.device], self.arrays[buffer]) for buffer in plan.feeds]
-        self._outputs = [(devices[buffer.device], self.arrays[buffer]) for buffer in plan.fetches]
+        self.fetches = [self.arrays[buffer] for buffer in plan.fetches]
 
     def stage(self, feeds: Staged) -> None:
         """Copy the feeds into their buffers. Resident data that is there already is left."""
@@ -82,11 +82,12 @@ class Workspace:
                 self._copied[number] = data if type(data) is Unchanging else None
 
     def fetch(self) -> list[Array]:
-        return [device.backend.download(array) for device, array in self._outputs]
+        backends = (self._devices[buffer.device].backend for buffer in self._plan.fetches)
+        return [each.download(array) for each, array in zip(backends, self.fetches, strict=True)]
 
     def free(self) -> None:
         """Only workspaces refer to their blocks, so each is freed with the last that uses it."""
-        self._inputs, self._outputs, self._copied = [], [], []
+        self._inputs, self.fetches, self._copied = [], [], []
         self.arrays.clear()
         self.blocks.clear()
 
