@@ -225,23 +225,23 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     """The symbols that seem to count the examples of a batch. A wrong answer only costs time.
 
     One that is called "batch" does, wherever it is. Others have one size, and lead the feeds or are
-    the unnamed columns of a float matrix and its labels. A dim that is looped over or indexed by
+    unnamed and come second, after features or time steps. A dim that is looped over or indexed by
     given ids, such as time or a graph's nodes, is dearer to mask.
     """
+    nodes = [node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)]
     if "batch" in sizes:
-        named = [x for x in fed if "batch" in x.shape]
+        named = {x for x in fed if "batch" in x.shape}
         axes = sorted({0, *dims.batch_axes([x.shape for x in named])})
-        others = (
-            x.shape[axis] for x in fed if x not in set(named) for axis in axes if axis < x.ndim
-        )
+        others = (x.shape[axis] for x in fed if x not in named for axis in axes if axis < x.ndim)
         found = ["batch", *(name for name in _unnamed(others) if sizes[name] == sizes["batch"])]
     else:
-        matrices = [x for x in fed if x.ndim == 2 and isinstance(x.shape[0], int)]
-        floats = {x.dtype.kind for x in matrices if x.shape[0] != 1} == {"f"}  # and so no tokens
-        found = _leading(fed) + _unnamed(x.shape[1] for x in matrices if floats)
+        fixed = [x for x in fed if x.ndim > 1 and isinstance(x.shape[0], int)]
+        features = {(x.ndim, x.dtype.kind) for x in fixed if x.shape[0] != 1} == {(2, "f")}
+        steps = any(node.op.kind is Kind.SCAN for node in nodes)
+        found = _leading(fed) + _unnamed(x.shape[1] for x in fixed if features or steps)
     if len({sizes[name] for name in found}) != 1:
         return []
-    for node in (node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)):
+    for node in nodes:
         follows = not set(found).isdisjoint(_symbols(sizes_among(node.attrs.values())))
         if follows and (node.op.kind is Kind.SCAN or ("batch" not in found and _reads_ids(node))):
             return []

@@ -261,12 +261,16 @@ def test_a_batch_is_masked_beside_other_leading_dims_and_when_it_is_shuffled(ses
     assert compiled == [(16, 3)]
 
 
-def time_major():
-    tokens, table = nf.placeholder((4, "batch"), "int64"), nf.variable(rows(5, 3))
+def time_major(dim="batch"):
+    tokens, table = nf.placeholder((4, dim), "int64"), nf.variable(rows(5, 3))
     first = nf.zeros((tokens.shape[1], 3))
     _, hs = nf.scan(lambda h, x: (nf.tanh(h + x),) * 2, first, table[tokens])
     loss = nf.softmax_cross_entropy(hs.reshape((-1, 3)) @ table.T, tokens.reshape((-1,)))
     return loss, lambda n: {tokens: np.arange(4 * n).reshape(4, n) % 5}
+
+
+def time_major_without_a_name():
+    return time_major(None)
 
 
 def in_columns():
@@ -295,7 +299,14 @@ def paired_by_ids():
 
 @pytest.mark.parametrize(
     "model",
-    [time_major, in_columns, in_columns_with_labels, as_many_steps_as_examples, paired_by_ids],
+    [
+        time_major,
+        time_major_without_a_name,
+        in_columns,
+        in_columns_with_labels,
+        as_many_steps_as_examples,
+        paired_by_ids,
+    ],
 )
 def test_a_short_batch_that_is_not_plain_rows_needs_no_plan_either(session, compiled, model):
     loss, feeds = model()
