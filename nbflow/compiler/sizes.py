@@ -75,7 +75,8 @@ class Constraints:
         distinct: dict[Hashable, Node] = {}
         for node in all_nodes(values):
             for dim in sizes_among(y.shape for y in node.outputs):
-                self._extents.setdefault(dim, node)
+                if not dim.only_grows:
+                    self._extents.setdefault(dim, node)
             if node.inputs and dynamic_dims(node):
                 distinct.setdefault((node.op, *node.attrs.items(), *_types(node)), node)
         self._doubtful = [probe for probe in map(_Probe, distinct.values()) if probe.may_refuse()]

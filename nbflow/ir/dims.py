@@ -6,6 +6,7 @@ A dim is an int or a `Size`: a polynomial over named symbols, in which floor div
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -38,12 +39,10 @@ _unnamed_count = itertools.count()
 class Size:
     """A dynamic dim, such as `batch` or `2*time + 1`. A lone symbol equals its name."""
 
-    __slots__ = ("terms",)
-
     def __init__(self, terms: dict[_Monomial, int]) -> None:
         self.terms = terms
 
-    @property
+    @functools.cached_property
     def symbol(self) -> str | None:
         """The name, if this is nothing but a symbol."""
         match list(self.terms.items()):
@@ -55,6 +54,11 @@ class Size:
     def is_polynomial(self) -> bool:
         """Whether it has no division, `min` or `max`."""
         return all(isinstance(factor, str) for factors in self.terms for factor in factors)
+
+    @property
+    def only_grows(self) -> bool:
+        """Whether it is sure never to be negative, nor to shrink when a symbol grows."""
+        return self.is_polynomial and min(self.terms.values()) > 0
 
     def __call__(self, *axis: Any) -> NoReturn:
         raise DTypeError("x.size is the number of elements. For one axis, write x.shape[0].")
@@ -203,6 +207,8 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """`dim` with the symbols in `sizes` replaced."""
     if isinstance(dim, int):
         return dim
+    if dim.symbol:
+        return sizes.get(dim.symbol, dim)
 
     def value(factor: str | _Call) -> Dim:
         if isinstance(factor, str):

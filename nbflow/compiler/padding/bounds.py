@@ -11,8 +11,8 @@ bounds are measured in the shares of `estimates.py`:
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
-from typing import Literal, NamedTuple, cast
+from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from nbflow.compiler.padding.estimates import COSTS, RUNS, Estimate
 from nbflow.compiler.padding.padder import COUNT, pad_graph
@@ -20,8 +20,8 @@ from nbflow.compiler.passes import specialise
 from nbflow.compiler.sizes import Constraints, Sizes
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.ir import dims
-from nbflow.ir.dims import Size
 from nbflow.ir.graph import Node, Value
+from nbflow.support.lru import recall
 
 _LARGEST_SHARED = 4096
 _REACH = 1.5
@@ -35,6 +35,8 @@ _APART = 24
 
 _WASTEFUL = 10
 """A short batch does without the full one's plan if a run would waste so many compilations."""
+
+_MOST_KEPT = 256
 
 _NEARBY = 32
 """How far below a refused bound others are tried one by one, as for a stride or a split."""
@@ -71,9 +73,11 @@ class PaddedStep:
         filled = specialise([*values, *implied], fixed)
         step = step.with_values(filled[: len(values)])
         self.graph, self._true_dims, self._pinned, self._extents = pad_graph(step, skipped)
+        self._pins = {dim.symbol: node for dim, node in self._pinned.items()}
         self._constraints = Constraints(step.results)
         self._implied = Constraints(filled[len(values) :])
         self._estimate = Estimate(step, COSTS[kind], skips=bool(skipped))
+        self._kept: dict[Hashable, Sizes] = {}
 
     def allows(self, sizes: Sizes) -> bool:
         """Whether the step can run at these true sizes, none of which is 0."""
@@ -96,11 +100,11 @@ class PaddedStep:
         """
         if settled and self.waste(sizes, {**sizes, **settled}) > _WASTEFUL:
             settled = {}  # as when a step that took too long is tried again on a few rows
-        pins = {k: node for k in sizes if (node := self._pinned.get(cast(Size, dims.as_dim(k))))}
+        pins = {name: self._pins[name] for name in sizes if name in self._pins}
         given = {**settled, **{name: sizes[name] for name in pins}}
         wanted = self._ladder(sizes, given, first, sharing)
         found, obstacle = dict(sizes), next(iter(pins.items()), None)
-        for bounds in wanted, *_in_step(sizes, wanted):
+        for bounds in _candidates(sizes, wanted):
             if not self.refuser(sizes, bounds):
                 return Bounds(bounds, obstacle)
         for size in sorted({sizes[name] for name in sizes if wanted[name] != sizes[name]}):
@@ -123,27 +127,29 @@ class PaddedStep:
     def _ladder(
         self, sizes: Sizes, settled: Sizes, first: Sizes, sharing: Sharing
     ) -> dict[str, int]:
-        if not (names := [name for name in sizes if name not in settled]):
+        powers = {k: 1 << (size - 1).bit_length() for k, size in sizes.items() if k not in settled}
+        if not powers:
             return dict(settled)
+        reach = _REACH * max(first[name] for name in powers)
+        key = tuple(powers.items()), tuple(settled.items()), reach, sharing
+        rungs = recall(self._kept, key, self._rungs, _MOST_KEPT, powers, settled, reach, sharing)
+        return {**settled, **{name: -(-sizes[name] // gap) * gap for name, gap in rungs.items()}}
 
-        def at(bounds: Iterable[int]) -> dict[str, int]:
-            return {**settled, **dict(zip(names, bounds, strict=True))}
-
+    def _rungs(self, powers: Sizes, settled: Sizes, reach: float, sharing: Sharing) -> Sizes:
+        """How far apart the bounds are, for sizes that round up to these `powers` of two."""
         idle = self._estimate.idle
         time = idle if sharing == "idle" else self._estimate.full
         shared = 1 if sharing == "none" else _LARGEST_SHARED
-        reach = _REACH * max(first[name] for name in names)
-        while shared > 1 and time(at([shared] * len(names))) > (2 if shared // 2 < reach else 1):
+        while shared > 1:
+            if time({**settled, **dict.fromkeys(powers, shared)}) <= 1 + (shared // 2 < reach):
+                break
             shared //= 2
-        powers = [1 << (sizes[name] - 1).bit_length() for name in names]
-        tops = [max(shared, power) for power in powers]
-        for number, power in enumerate(powers):
-            lower = [*tops[:number], power, *tops[number + 1 :]]
-            tops = lower if idle(at(tops)) - idle(at(lower)) > _APART else tops
-        cuts = 2 << sum(idle(at(tops)) > limit for limit in _FINER)
-        steps = [max(top // cuts, min(shared, top)) for top in tops]
-        rounded = (-(-sizes[name] // step) * step for name, step in zip(names, steps, strict=True))
-        return at(rounded)
+        tops = {**settled, **{name: max(shared, power) for name, power in powers.items()}}
+        for name, power in powers.items():
+            lower = {**tops, name: power}
+            tops = lower if idle(tops) - idle(lower) > _APART else tops
+        cuts = 2 << sum(idle(tops) > limit for limit in _FINER)
+        return {name: max(tops[name] // cuts, min(shared, tops[name])) for name in powers}
 
     def _highest(self, sizes: Sizes, others: Sizes, names: list[str], top: int) -> int:
         """A bound up to `top` that `names` can share, such as the length of a table they index."""
@@ -171,9 +177,10 @@ class PaddedStep:
         return self._constraints.refuser(bounds)
 
 
-def _in_step(sizes: Sizes, wanted: Sizes) -> list[dict[str, int]]:
-    """Bounds that keep the differences among the largest sizes, as a cache and its mask need."""
+def _candidates(sizes: Sizes, wanted: dict[str, int]) -> Iterator[dict[str, int]]:
+    """`wanted`; then bounds that keep the gaps between the largest sizes, for a cache and mask."""
+    yield wanted
     names = sorted(sizes, key=lambda name: -sizes[name])
     gap = sum(wanted[name] - sizes[name] for name in names[:1])
-    counts = range(len(names), 1, -1) if gap else ()
-    return [{**sizes, **{name: sizes[name] + gap for name in names[:count]}} for count in counts]
+    for count in range(len(names), 1, -1) if gap else ():
+        yield {**sizes, **{name: sizes[name] + gap for name in names[:count]}}

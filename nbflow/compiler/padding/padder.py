@@ -44,7 +44,7 @@ class Padded(NamedTuple):
     pinned: dict[Size, Node]
     """The dims that a bound has to leave as they are, each with a node that needs that."""
     extents: dict[Size, Node]
-    """The dims of tensors, which a bound must not make smaller."""
+    """The dims of tensors that a bound might make smaller, which it must not."""
 
 
 def pad_graph(step: StepGraph, skipped: Container[str] = ()) -> Padded:
@@ -96,7 +96,8 @@ class _Padder:
         if not dynamic_dims(node) and not any(map(dynamic_dims, inner)):
             return rebuild(node, inputs)
         for dim in sizes_among(y.shape for y in node.outputs):
-            self._extents.setdefault(dim, self._composite or node)
+            if not dim.only_grows:
+                self._extents.setdefault(dim, self._composite or node)
         if node.op in AS_GATHERS and (outputs := self._built(AS_GATHERS[node.op], node, inputs)):
             if node.op is views.reshape_op:
                 self._unmerged[outputs[0]] = inputs[0]
