@@ -124,7 +124,7 @@ class Subgraph:
         varying = {name: size for name, size in sizes.items() if name in symbols}
         fixed = {name: size for name, size in sizes.items() if name not in symbols}
         settled = {name: bound for name, bound in symbols.items() if bound}
-        skipped = frozenset(varying.keys() - settled.keys() if COSTS[kind].skips else ())
+        skipped = frozenset(varying.keys() - settled.keys())
         form = tuple(fixed.items()), skipped
         with collector_paused():
             build = partial(PaddedStep, self.graph, self._implied, fixed, kind, skipped)
@@ -144,7 +144,7 @@ class Subgraph:
             return step.waste(bounds, larger) if suits else math.inf
 
         if settled.keys() != varying.keys():
-            roomy = choose("idle").sizes if skipped else bounds
+            roomy = choose("idle").sizes if COSTS[kind].skips else bounds
             loan = history.borrow(fixed | bounds, fixed | roomy, waste)
         bounds = {name: loan.borrowed[name] for name in bounds} if loan else bounds
         key, padding = (form, frozenset(bounds.items())), Padding(step, sizes, bounds)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbflow as nf
+from nbflow.backends.cpu.skipping import padding_tests
 
 
 def numbers(*shape, dtype="float32"):
@@ -62,6 +63,19 @@ def test_a_product_whose_tiles_in_the_padding_are_skipped(compiled, by_columns):
         data = numbers(3, length, 19)
         exact = data @ weights + 1
         np.testing.assert_array_equal(step({x: data}), exact.swapaxes(1, 2) @ exact)
+
+
+def test_the_cpu_knows_the_padding_of_a_product_its_weight_gradient_and_a_convolution():
+    x, w = nf.placeholder((2, 8, "time")), nf.variable(numbers(8, 8))
+    filtered = nf.conv1d(x, numbers(8, 8, 3), padding=1)
+    step = nf.Session("cpu").compile(nf.grad(nf.sum(nf.sin(w @ filtered)), w))
+    *_, (program, _, _) = (step.prepare({x: numbers(2, 8, n)}) for n in (5, 6))
+    kernels = [task.kernel for task in program.plan.tasks if task.kernel.product is not None]
+    along_sum = [
+        [not kernel.varies[test].isdisjoint(kernel.inner) for test in padding_tests(kernel)]
+        for kernel in kernels
+    ]
+    assert along_sum == [[False], [False], [True]]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 17), (33, 2), (70_001, 3), (3, 70_001), (500, 1001)])

@@ -5,7 +5,6 @@ import pytest
 
 import nbflow as nf
 from nbflow.backends.cuda.codegen import products, routines
-from nbflow.compiler.padding import estimates
 from nbflow.compiler.padding.bounds import PaddedStep
 from tests.backends.test_kernels import numbers
 
@@ -28,7 +27,6 @@ SUBSCRIPTS = [
 
 def pad_to(bound, monkeypatch):
     monkeypatch.setattr(PaddedStep, "_ladder", lambda _, sizes, *rest: dict.fromkeys(sizes, bound))
-    monkeypatch.setitem(estimates.COSTS, "cpu", estimates.COSTS["gpu"])
 
 
 def product_and_gradients(subscripts, dtype):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from nbflow.backends.cpu.accesses import Place, Point, index_value, require
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.primitives import compute, primitive
+from nbflow.backends.cpu.skipping import padding_tests
 from nbflow.backends.cpu.tiling import Tiling, prefetch_distance, tile_order
 from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
@@ -48,31 +49,11 @@ def print_kernel(kernel: Kernel, tiling: Tiling) -> FunctionText:
     return printer.text
 
 
-def _padding_mask(kernel: Kernel) -> Scalar | None:
-    """A test `position < size` where that hides the kernel's product from every store if false."""
-
-    def is_mask(test: Scalar) -> bool:
-        if test.op != "lt" or test.args[0].op != "index" or kernel.varies[test.args[1]]:
-            return False
-        terms = test.args[0].payload.terms
-        rising = all(term in kernel.outer and times > 0 for term, times in terms.items())
-        return rising and test.args[1].op == "load" and not test.args[1].args
-
-    def hides(test: Scalar) -> bool:
-        def reads(code: Scalar) -> Sequence[Scalar]:
-            return code.args[2:] if code.op == "select" and code.args[0] is test else code.args
-
-        return kernel.product not in in_order(kernel.stores, reads)
-
-    if kernel.product is None or any(code.op == "require" for code in in_order([kernel.product])):
-        return None
-    return next(filter(hides, filter(is_mask, kernel.code)), None)
-
-
 class _Printer:
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
         self.kernel, self.tiling, self.text = kernel, tiling, FunctionText()
         self._bases = {b: self.text.argument(number) for number, b in enumerate(kernel.buffers)}
+        self._tests = padding_tests(kernel)
 
     def tile(self, number: Reg, _: list[Reg]) -> list[Reg]:
         if self.kernel.work > _LONG_KERNEL:
@@ -147,6 +128,9 @@ class _Printer:
         text, tiling = self.text, self.tiling
         reductions = [code for code in codes if code.op == "reduce"]
         body = codes[: len(codes) - len(reductions)]
+        if self.kernel.padding:  # its tests are not needed in the loop
+            needed = set(in_order(self.kernel.factors))
+            body = [code for code in body if code in needed]
         across = tiling.axis in self.kernel.inner
         ahead = {code: by for code in body if (by := prefetch_distance(self.kernel, tiling, code))}
 
@@ -159,7 +143,8 @@ class _Printer:
                 self._run(body, point, known)
                 for reduction in reductions:
                     total = next(old)
-                    new = self._accumulate(reduction, total, [known[arg] for arg in reduction.args])
+                    terms = [known[arg] for arg in reduction.args[:2]]
+                    new = self._accumulate(reduction, total, terms)
                     if across and point.mask is not None:
                         new = compute(text, scalar.select, point.mask, new, total)
                     results.append(new)
@@ -172,14 +157,19 @@ class _Printer:
         starts = [start(reduction) for _ in points for reduction in reductions]
         size = len(codes) * len(points)
         nest = functools.partial(self._nest, self.kernel.inner, points, starts, iteration, size)
-        if (mask := _padding_mask(self.kernel)) is None:
-            totals = nest()
-        else:  # if the tile's first position is padding, so are all the others
-            first: Values = {}
-            self._run(in_order([mask]), points[0]._replace(lanes=1, valid=1), first)
-            totals = text.only_if(first[mask], nest)
+        for test in self._tests:  # if the tile's first position is padding, so are all the others
+            any_left = compute(text, lambda left: left > 0, self._left(test, points[0]))
+            nest = functools.partial(text.only_if, any_left, nest)
+        totals = nest()
         for (known, code), total in zip(itertools.product(values, reductions), totals, strict=True):
             known[code] = self._across_lanes(code, total) if across else total
+
+    def _left(self, test: Scalar, point: Point) -> Reg:
+        """How far it is to the padding from `point`, which is at 0 on any axis that it lacks."""
+        at = dict.fromkeys(self.kernel.inner, (None, 0)) | dict(point.at)
+        known: Values = {}
+        self._run(in_order(test.args), Point(at, point.axis, 1, 1), known)
+        return compute(self.text, operator.sub, known[test.args[1]], known[test.args[0]])
 
     def _nest(
         self,
@@ -211,14 +201,19 @@ class _Printer:
             for step in range(count):
                 totals = at(None, step * lanes, totals)
         else:
-            totals = self.text.loop(literal(0), literal(count), totals, looped)
+            end = literal(count)
+            for test in self._tests:
+                if lanes == 1 and test.args[0].payload.stride(axis) == 1:
+                    end = compute(self.text, scalar.minimum, self._left(test, points[0]), end)
+                    end = compute(self.text, scalar.maximum, end, literal(1))
+            totals = self.text.loop(literal(0), end, totals, looped)
         return at(None, count * lanes, totals, tail) if tail else totals
 
     def _accumulate(self, reduction: Scalar, total: Reg, args: list[Reg]) -> Reg:
         if reduction.payload != "dot":
             return compute(self.text, _COMBINE[reduction.payload], total, *args)
         formula = scalar.fma if reduction.dtype.kind == "f" else lambda a, b, c: a * b + c
-        return compute(self.text, formula, *args[:2], total)
+        return compute(self.text, formula, *args, total)
 
     def _across_lanes(self, reduction: Scalar, total: Reg) -> Reg:
         """Reduce the lanes of a vector, half onto half."""

@@ -57,8 +57,8 @@ class Bounds(NamedTuple):
 class PaddedStep:
     """A step in which the symbols in `fixed` have their sizes, and the others are padded.
 
-    The sizes also have to suit `implied`, which is not computed. Products and attentions skip the
-    padding of the symbols in `skipped`.
+    The sizes also have to suit `implied`, which is not computed. Products and attentions are told
+    of the padding of the symbols in `skipped`.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class PaddedStep:
         self._pins = {dim.symbol: node for dim, node in self._pinned.items()}
         self._constraints = Constraints(step.results)
         self._implied = Constraints(filled[len(values) :])
-        self._estimate = Estimate(step, COSTS[kind], skips=bool(skipped))
+        self._estimate = Estimate(step, COSTS[kind], bool(skipped) and COSTS[kind].skips)
         self._kept: dict[Hashable, Sizes] = {}
 
     def allows(self, sizes: Sizes) -> bool:

@@ -29,7 +29,7 @@ class Costs(NamedTuple):
     launch: int
     """Of one node in one iteration of a loop."""
     skips: bool = False
-    """Whether products and attentions skip the padding."""
+    """Whether padding costs little, because both products and attentions skip it."""
 
 
 COSTS = {"cpu": Costs(30_000, 150_000, 20 * 10**6), "gpu": Costs(80, 2_000, 10**9, skips=True)}
