@@ -175,9 +175,9 @@ class FitHistory(SizeHistory):
         self.repeated = False
         """Whether padded sizes have earned an exact plan, so that the next fit starts afresh."""
         self._rows = _leading(fed) if rows else []
-        self.batch = (self._rows or _of_examples(fed)) if short else []
+        self.batch = (self._rows or _of_examples(fed) or None) if short else []
         self.usual = dict.fromkeys(self._rows, rows)
-        self._short = dict.fromkeys(self.batch, last) if last else {}
+        self._short = dict.fromkeys(self._rows, last) if short and last else {}
         kept = zip(self._names(), saved.get("dims", ()), strict=False) if saved else ()
         for name, (usual, fewer, varied) in kept:
             self.usual |= {} if usual is None else {name: usual}

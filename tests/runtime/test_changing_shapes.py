@@ -317,8 +317,9 @@ def test_a_short_batch_that_is_not_plain_rows_needs_no_plan_either(session, comp
     assert len(compiled) == 1
 
 
-def test_nor_does_a_fit_over_time_major_batches_need_one(session, compiled):
-    loss, feeds = time_major()
+@pytest.mark.parametrize("model", [time_major, time_major_without_a_name])
+def test_nor_does_a_fit_over_time_major_batches_need_one(session, compiled, model):
+    loss, feeds = model()
     nf.Trainer(loss, nf.optim.SGD(0.1), session=session).fit([feeds(n) for n in (16, 16, 5)])
     assert {shape for shape in compiled if shape} == {(4, 16)}
 
