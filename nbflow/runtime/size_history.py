@@ -228,6 +228,8 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     unnamed and come second, after features or time steps. A dim that is looped over or indexed by
     given ids, such as time or a graph's nodes, is dearer to mask.
     """
+    if not sizes:
+        return []
     nodes = [node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)]
     if "batch" in sizes:
         named = {x for x in fed if "batch" in x.shape}

@@ -171,9 +171,8 @@ class Step:
         self, staged: Staged, padding: Padding | None, feeds: Feeds | None, *, awaited: bool = False
     ) -> Job:
         """One run for the executor. Its failed checks are its own, and end up in its future."""
-        return Job(
-            Run(staged, None, padding), feeds, partial(self._results, padding), awaited=awaited
-        )
+        run = Run(staged, None, padding)
+        return Job(run, feeds, partial(self._results, padding), awaited=awaited)
 
     def uses(self, cell: origin.CellRun) -> bool:
         """Whether it has run nodes of `cell`."""

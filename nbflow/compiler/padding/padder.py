@@ -207,10 +207,8 @@ class _Padder:
             return rebuild(node, inputs)
         if node.attrs["add"]:
             return rebuild(node, (table, *self._addends(rows, updates, height)))
-        taller, is_true = (
-            ops.pad(table, ((0, 1), (0, 0))),
-            iota_op(size=count) < self.true.of(count),
-        )
+        taller = ops.pad(table, ((0, 1), (0, 0)))
+        is_true = iota_op(size=count) < self.true.of(count)
         (written,) = rebuild(node, (taller, ops.where(is_true, rows, height), updates))
         return [slicing.slice_along(cast(Tensor, written), 0, 0, height)]
 
@@ -221,8 +219,8 @@ class _Padder:
             ids, values = rows, updates
         is_true = self.true.masked(ops.ones(ids.shape, BOOL), False)
         spread = ops.reshape(iota_op(size=rows.shape[0]) % height, ids.shape)
-        both = ops.where(is_true, ids, spread), self.true.zeroed(values)
-        return ops.reshape(both[0], rows.shape), ops.reshape(both[1], updates.shape)
+        ids, values = ops.where(is_true, ids, spread), self.true.zeroed(values)
+        return ops.reshape(ids, rows.shape), ops.reshape(values, updates.shape)
 
     def check(self, node: Node, inputs: Inputs) -> Sequence[Value]:
         """The padding gets a value that passes. A test against a true size joins the graph."""

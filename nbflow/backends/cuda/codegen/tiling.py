@@ -147,10 +147,9 @@ def _factor(kernel: Kernel, value: Scalar, axes: list[Axis]) -> Factor:
 def _candidates(itemsize: int, k: int) -> list[Tile]:
     tiles = []
     for rows, columns in itertools.product(_SIZES, _SIZES):
-        tile = Tile(
-            rows, columns, (8 if rows * columns == _MOST_RESULTS and itemsize == 4 else 4, 4)
-        )
         if rows * columns <= _MOST_RESULTS and max(rows, columns) <= 4 * min(rows, columns):
+            own_rows = 8 if rows * columns == _MOST_RESULTS and itemsize == 4 else 4
+            tile = Tile(rows, columns, (own_rows, 4))
             deepest = power_of_two(_STAGE_BYTES // itemsize // (rows + columns) + 1) // 2
             tiles.append(tile._replace(depth=max(4 * tile.slices, min(deepest, k))))
     return [tile for tile in tiles if tile.shared_bytes(itemsize) <= 48 * 1024]
