@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,45 +10,49 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.layouts import LAYOUTS
 from benchmarks.problems import MAIN
 from benchmarks.report import check
 
 RELEASE, ROUNDS = "426073a", 7
 ROOT = Path(__file__).parents[1]
-MEASURES = "step", "start", "evaluate", "run"
+WORKLOADS = *MAIN, "lstm", "odd", *LAYOUTS
 
 MEASURE = """
-import sys, time, timeit
+import json, sys, time, timeit
+import numpy as np
 import nbflow as nf
+from benchmarks.layouts import LAYOUTS
 from benchmarks.problems import problem
-from benchmarks.workloads import Nbflow, graph
+from benchmarks.workloads import graph
 
 name, device = sys.argv[1:]
-given = problem(name)
+given = np.random.default_rng(0) if name in LAYOUTS else problem(name)
 nf.Session(device).put([0.0])
 start = time.perf_counter()
-model = Nbflow(name, given, device)
+session = nf.Session(device)
+loss, arrays = LAYOUTS[name](given) if name in LAYOUTS else graph(name, given)
+feeds = {tensor: session.put(array) for tensor, array in arrays.items()}
+step = session.compile([], updates=nf.optim.Adam(1e-3).updates(loss))
+step(feeds)
+session.synchronize()
+seconds = {"start": time.perf_counter() - start}
 
-def steps(count):
-    for _ in range(count):
-        model.step()
-    model.wait()
+def each(function, *args):
+    def calls(count):
+        for _ in range(count):
+            function(*args)
+        session.synchronize()
 
-steps(1)
-start = time.perf_counter() - start
-
-def each(calls):
+    calls(1)
     count = max(1, int(1 / timeit.timeit(lambda: calls(10), number=1)))
     return sorted(timeit.repeat(lambda: calls(count), number=1))[2] / count
 
-step = each(steps)
-loss, arrays = graph(name, given)
-trainer = nf.Trainer(loss, nf.optim.Adam(1e-3), session=model.session)
-trainer.evaluate(arrays)
-evaluate = each(lambda count: [trainer.evaluate(arrays) for _ in range(count)])
-model.session.run(loss, arrays)
-run = each(lambda count: [model.session.run(loss, arrays) for _ in range(count)])
-print([step, start, evaluate, run])
+seconds["step"] = each(step, feeds)
+if name not in LAYOUTS:  # it takes rows
+    seconds["evaluate"] = each(nf.Trainer(loss, nf.optim.Adam(), session=session).evaluate, arrays)
+seconds["run"] = each(session.run, loss, arrays)
+print(json.dumps(seconds))
 """
 """It runs in either tree, so it uses only what both have."""
 
@@ -60,13 +65,15 @@ def _seconds(tree, name, device):
         return json.loads(subprocess.check_output(command, cwd=tree, env=environment, timeout=120))
 
 
-def run(device, names=MAIN):
+def run(device, names=WORKLOADS):
     with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", RELEASE, "nbflow"], cwd=ROOT)
         subprocess.run(["tar", "x"], input=archive, cwd=old, check=True)
+        shutil.copytree(ROOT / "benchmarks", Path(old, "benchmarks"))
         for name in names:
             rounds = [[_seconds(tree, name, device) for tree in (ROOT, old)] for _ in range(ROUNDS)]
-            for what, (now, then) in zip(MEASURES, np.transpose(rounds), strict=True):
+            for what in rounds[0][0]:
+                now, then = np.transpose([[each[what] for each in turn] for turn in rounds])
                 detail = f"{np.median(now):.3g} s against {np.median(then):.3g} s"
                 # A shared host changes its speed, so each turn is compared with the one beside it.
                 check(f"{name}, {what} over the release's", np.median(now / then), 1, detail)

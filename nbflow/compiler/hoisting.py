@@ -17,6 +17,8 @@ def hoist(tasks: Iterable[Task]) -> list[Task]:
             remaining = []
             for part in task.body:
                 fixed = not any(writers[buffer] for buffer in part.reads)
+                if task.stop and part.checks:  # the body may not run at all
+                    fixed = False
                 if isinstance(part, Launch) and fixed and all(writers[b] == 1 for b in part.writes):
                     result.append(part)
                     writers.subtract(part.writes)

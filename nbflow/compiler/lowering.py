@@ -186,17 +186,22 @@ class Lowering:
         """The carries live in the node's outputs. The position in the sequences is one more."""
         carries, length = node.attrs["carries"], node.attrs["length"]
         counter = Buffer((), INT64, device)
-        first = _constant(np.array(length - 1 if node.attrs["reverse"] else 0, INT64), device)
+        stop = Strided(ins[-1], node.attrs["stop"], (), ()) if "stop" in node.attrs else None
+        if stop and node.attrs["reverse"]:
+            start, (first,) = self._call(_last_position(node), ins[-1:], device)
+        else:
+            position = length - 1 if node.attrs["reverse"] else 0
+            start, first = [], _constant(np.array(position, INT64), device)
         state = [counter, *outs[:carries]]
-        start = Copy(device, (node,), [first, *ins[:carries]], state)
+        start.append(Copy(device, (node,), [first, *ins[:carries]], state))
         if not length:
-            return [start]
+            return start
         body, results = self._call(_counted_body(node), state + ins[carries:], device)
         for stack, y in zip(outs[carries:], results[len(state) :], strict=True):
             if y.size:
                 body.append(Scatter(device, (node,), stack, counter, y, add=False))
         body.append(Copy(device, (node,), results[: len(state)], state))
-        return [start, Repeat(device, (node,), length, body)]
+        return [*start, Repeat(device, (node,), length, body, stop=stop)]
 
     def _cond(self, node: Node, device: str, ins: list[Buffer], outs: list[Buffer]) -> list[Task]:
         bodies = []
@@ -242,6 +247,13 @@ def _counted_body(scan: Node) -> Function:
     before, after = body.parameters[:first], body.parameters[last:]
     results = inline(body, [*before, *rows, *after])
     return Function((counter, *before, *wholes, *after), (following, *results))
+
+
+def _last_position(scan: Node) -> Function:
+    """The last row that a scan with a `stop` visits, as a function of its last input."""
+    with origin.inheriting(scan.origin):
+        sizes = placeholder_op(shape=scan.inputs[-1].shape, dtype=INT64)
+        return Function((sizes,), (sizes[scan.attrs["stop"]] - 1,))
 
 
 def _materialise(results: Sequence[Value]) -> list[Value]:

@@ -39,6 +39,11 @@ class Task:
         return [task for body in self.bodies for task in body]
 
     @property
+    def checks(self) -> bool:
+        """Whether it may report a failed check."""
+        return any(task.checks for task in self.children)
+
+    @property
     def work(self) -> int:
         """Roughly, how many scalar operations it performs."""
         if self.bodies:
@@ -59,6 +64,10 @@ class Launch(Task):
     @property
     def writes(self) -> list[Buffer]:
         return [code.payload.buffer for code in self.kernel.stores]
+
+    @property
+    def checks(self) -> bool:
+        return any(buffer.role == "status" for buffer in self.kernel.buffers)
 
     @property
     def work(self) -> int:
@@ -173,6 +182,12 @@ class Repeat(Task):
 
     count: int
     body: list[Task]
+    stop: Strided | None = field(default=None, kw_only=True)
+    """An int64 in a feed. If there is one, it is the true count, and `count` is its bound."""
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return [self.stop.buffer, *super().reads] if self.stop else super().reads
 
     @property
     def bodies(self) -> list[list[Task]]:

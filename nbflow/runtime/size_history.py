@@ -21,10 +21,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbflow.compiler.sizes import Sizes, all_nodes, sizes_among
+from nbflow.compiler.sizes import Sizes, all_nodes
 from nbflow.ir import dims
-from nbflow.ir.graph import Kind, Node, Value
-from nbflow.ir.traversal import ordered
+from nbflow.ir.graph import Kind, Value
 
 REPEATS = 8
 """Padded runs in a row."""
@@ -225,12 +224,8 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     """The symbols that seem to count the examples of a batch. A wrong answer only costs time.
 
     One that is called "batch" does, wherever it is. Others have one size, and lead the feeds or are
-    unnamed and come second, after features or time steps. A dim that is looped over or indexed by
-    given ids, such as time or a graph's nodes, is dearer to mask.
+    unnamed and come second, after features or time steps.
     """
-    if not sizes:
-        return []
-    nodes = [node for node in all_nodes(results) if node.op.kind in (Kind.SCAN, Kind.CHECK)]
     if "batch" in sizes:
         named = {x for x in fed if "batch" in x.shape}
         axes = sorted({0, *dims.batch_axes([x.shape for x in named])})
@@ -239,21 +234,9 @@ def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) 
     else:
         fixed = [x for x in fed if x.ndim > 1 and isinstance(x.shape[0], int)]
         features = {(x.ndim, x.dtype.kind) for x in fixed if x.shape[0] != 1} == {(2, "f")}
-        steps = any(node.op.kind is Kind.SCAN for node in nodes)
+        steps = fixed and any(node.op.kind is Kind.SCAN for node in all_nodes(results))
         found = _leading(fed) + _unnamed(x.shape[1] for x in fixed if features or steps)
-    if len({sizes[name] for name in found}) != 1:
-        return []
-    for node in nodes:
-        follows = not set(found).isdisjoint(_symbols(sizes_among(node.attrs.values())))
-        if follows and (node.op.kind is Kind.SCAN or ("batch" not in found and _reads_ids(node))):
-            return []
-    return found
-
-
-def _reads_ids(node: Node) -> bool:
-    """The `arange(n)` of `scores[arange(n), labels]` does not, and nor does an `argmax`."""
-    floats = {x for each in ordered(node.inputs) for x in each.outputs if x.dtype.kind == "f"}
-    return any(each.op.kind is Kind.INPUT for each in ordered(node.inputs, floats))
+    return found if len({sizes[name] for name in found}) == 1 else []
 
 
 def _leading(fed: Sequence[Value]) -> list[str]:

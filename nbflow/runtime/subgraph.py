@@ -89,7 +89,7 @@ class Subgraph:
     def route(self, shapes: Shapes, history: SizeHistory, setup: Setup) -> Route:
         """Decide how to run `shapes`, and remember it. No cache has a say in that."""
         sizes = bind_sizes(self.fed, shapes)
-        if history.batch is None and self._batch is None:
+        if sizes and history.batch is None and self._batch is None:
             self._batch = batch_symbols(self.fed, sizes, self.graph.results)
         symbols = history.padding(sizes, self._batch or ())
         route = Route(history.version, sizes, shapes)

@@ -61,9 +61,10 @@ def _trim(node: Node, live: list[int]) -> _Kept:
 def _trim_scan(node: Node, live: list[int]) -> _Kept:
     """A carry stays if its last value is read, or if a result that stays is computed from it."""
     carries, sequences = node.attrs["carries"], node.attrs["sequences"]
+    stops = [len(node.inputs) - 1] if "stop" in node.attrs else []
     while True:
         body = _only(node.attrs["body"], live)
-        used = sorted({*_used(body), *(k for k in live if k < carries)})
+        used = sorted({*_used(body), *(k for k in live if k < carries), *stops})
         state = [k for k in used if k < carries]
         if set(state) <= set(live):
             break

@@ -167,6 +167,17 @@ def test_padded_steps_compile_for_a_card():
     assert compiles(grids, 90)
 
 
+@pytest.mark.parametrize("bound", [8, 10_000])
+def test_a_loop_that_stops_at_its_true_length_compiles_for_a_card(bound):
+    x = nf.placeholder(("time", 3))
+    ys = nf.scan(lambda h, row: (h + row, h), nf.zeros(3), x, reverse=True)
+    padded = PaddedStep(step_of([x], ys), (), {}, "gpu")
+    sizes = padded.compiled_at({"time": bound})
+    grids = grids_of(*planned(padded.graph.feeds, padded.graph.fetches, sizes=sizes))
+    assert any("Iteration<" in grid.source for grid in grids) == (bound == 8)
+    assert compiles(grids, 90)
+
+
 @pytest.mark.parametrize("skipped", [(), ("time",)])
 def test_a_card_is_told_of_the_padding_and_then_keeps_larger_products_from_cublas(skipped):
     x, w = nf.placeholder((32, "time", 384)), nf.placeholder((384, 384))

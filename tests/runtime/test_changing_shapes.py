@@ -291,10 +291,14 @@ def as_many_steps_as_examples():
     return nf.mean(last * y), lambda n: {x: rows(16, n), y: rows(2, n)}
 
 
-def paired_by_ids():
-    x, partners = nf.placeholder(("batch", 3)), nf.placeholder(("batch",), "int64")
+def paired_by_ids(dim="batch"):
+    x, partners = nf.placeholder((dim, 3)), nf.placeholder((dim,), "int64")
     h = nn.Dense(3, 2)(x)
     return nf.mean(h * h[partners]), lambda n: {x: rows(n, 3), partners: -np.arange(n)}
+
+
+def paired_without_a_name():
+    return paired_by_ids(None)
 
 
 @pytest.mark.parametrize(
@@ -306,6 +310,7 @@ def paired_by_ids():
         in_columns_with_labels,
         as_many_steps_as_examples,
         paired_by_ids,
+        paired_without_a_name,
     ],
 )
 def test_a_short_batch_that_is_not_plain_rows_needs_no_plan_either(session, compiled, model):
@@ -347,10 +352,10 @@ def test_only_rows_are_masked_from_the_start(session):
         return session.compile(y).prepare(feeds)[2] is not None
 
     assert masked(nf.sum(x), {x: rows(5, 3)})
-    assert not masked(nf.scan(lambda h, row: (h + row, h), nf.ones(3), x)[0], {x: rows(5, 3)})
+    assert masked(nf.scan(lambda h, row: (h + row, h), nf.ones(3), x)[0], {x: rows(5, 3)})
     tokens, weights = nf.placeholder((2, None), "int64"), nf.placeholder((2, None))
     assert not masked(nf.sum(weights * tokens), {tokens: [[0], [1]], weights: rows(2, 1)})
-    assert not masked(x[ids], {x: rows(5, 3), ids: np.arange(5)})
+    assert masked(x[ids], {x: rows(5, 3), ids: np.arange(5)})
     assert not masked(nf.sum(x) + nf.sum(nf.cast(ids, "float32")), {x: rows(5, 3), ids: [1, 2]})
 
 

@@ -78,11 +78,8 @@ class _TableWriter:
                 return 0  # so that a segment which only commits is never stopped
             case Copy():
                 return self._copy(task)
-            case Repeat(count=count, body=body):
-                first = len(table)
-                slots = self.write(body)
-                table.jump(table.call("again", [0], count), first)
-                return count * (slots + ROW_SLOTS)
+            case Repeat():
+                return task.count * (self._loop(task) + ROW_SLOTS)
         assert isinstance(task, Branch)
         skip_first = table.call("if_false", [self._address(task.predicate)])
         slots = self.write(task.if_true)
@@ -90,6 +87,17 @@ class _TableWriter:
         table.jump(skip_first, len(table))
         slots = max(slots, self.write(task.if_false))
         table.jump(skip_second, len(table))
+        return slots
+
+    def _loop(self, task: Repeat) -> float:
+        """Returns the time of one iteration."""
+        table, stop = self.table, task.stop
+        count = [self._address(stop.buffer) + 8 * stop.offset] if stop else []
+        skip = table.call("if_zero", count) if stop else None
+        first, slots = len(table), self.write(task.body)
+        table.jump(table.call("again_until" if stop else "again", [0, *count], task.count), first)
+        if skip is not None:
+            table.jump(skip, len(table))
         return slots
 
     def _call(self, task: Launch | Scatter, buffers: list[Buffer]) -> float:

@@ -281,6 +281,14 @@ define i1 @if_faulted(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   ret i1 %jump
 }
 
+; args: the address of a count.
+define i1 @if_zero(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
+  %count_at = load ptr, ptr %args
+  %count = load i64, ptr %count_at
+  %jump = icmp eq i64 %count, 0
+  ret i1 %jump
+}
+
 ; args: a counter, which starts and ends at 0. Jumps until it has been called `end` times.
 define i1 @again(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   %count = load i64, ptr %args
@@ -288,6 +296,15 @@ define i1 @again(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   %jump = icmp ult i64 %counted, %end
   %kept = select i1 %jump, i64 %counted, i64 0
   store i64 %kept, ptr %args
+  ret i1 %jump
+}
+
+; args: a counter, and the address of a count that takes the place of `end`.
+define i1 @again_until(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
+  %field = getelementptr ptr, ptr %args, i64 1
+  %count_at = load ptr, ptr %field
+  %count = load i64, ptr %count_at
+  %jump = tail call i1 @again(ptr %args, i64 %begin, i64 %count, ptr %stop)
   ret i1 %jump
 }
 

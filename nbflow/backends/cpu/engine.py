@@ -201,7 +201,8 @@ class Table:
         vars(call)["needs"] = args, table, kernels, pool  # it knows only their addresses
         if not long:
             return call
-        counters = (table[[row[0] == "again" for row in self._rows], 1] - args.ctypes.data) // 8
+        loops = [row[0].startswith("again") for row in self._rows]
+        counters = (table[loops, 1] - args.ctypes.data) // 8
 
         def stoppable() -> None:
             args[counters] = 0  # an earlier run may have stopped inside a loop

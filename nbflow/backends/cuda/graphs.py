@@ -37,6 +37,8 @@ class Recorder(NamedTuple):
     kernels: Mapping[str, Any]
     addresses: Mapping[Buffer, int]
     handles: Handles
+    iteration: tuple[int, ...] = ()
+    """The last arguments of each launch, inside an unrolled loop that may stop early."""
 
     def executable(self, stages: Sequence[Stage]) -> Any:
         graph = checked(cu.cuGraphCreate(0))
@@ -65,12 +67,13 @@ class Recorder(NamedTuple):
                 end, handle, (body,) = self._conditional(graph, stage, after, "WHILE")
                 self._launch(body, stage.grids[1], self._stages(body, stage.bodies[0], []), handle)
                 return end
-            case Repeat():
+            case Repeat(stop=stop):
                 # Whole steps can be a tenth slower if each starts early, during the last's commit.
                 steps = any(isinstance(each, Commit) for each in task.body)
-                for _ in range(task.count):
+                for number in range(task.count):
+                    words = (self.addresses[stop.buffer] + 8 * stop.offset, number) if stop else ()
                     after = [_End(end.node, False) for end in after] if steps else after
-                    after = self._stages(graph, stage.bodies[0], after)
+                    after = self._replace(iteration=words)._stages(graph, stage.bodies[0], after)
                 return after
             case LibraryCall():
                 nodes = self._capture(graph, after, launcher(task, self.handles, self.addresses))
@@ -93,7 +96,7 @@ class Recorder(NamedTuple):
         return [_End(added, False)], int(handle), bodies
 
     def _launch(self, graph: Any, grid: Grid, after: list[_End], handle: int = 0) -> list[_End]:
-        given = (handle if x is None else x for x in grid.arguments)
+        given = (handle if x is None else x for x in (*grid.arguments, *self.iteration))
         words = np.array(
             [self.addresses[x] if isinstance(x, Buffer) else x for x in given], np.uint64
         )

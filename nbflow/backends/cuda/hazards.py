@@ -9,7 +9,7 @@ import bisect
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbflow.compiler.buffers import Buffer
-from nbflow.compiler.tasks import Commit, Launch, Task, walk
+from nbflow.compiler.tasks import Commit, Task
 
 
 def dependencies(tasks: Sequence[Task], addresses: Mapping[Buffer, int]) -> list[set[int]]:
@@ -37,7 +37,7 @@ def dependencies(tasks: Sequence[Task], addresses: Mapping[Buffer, int]) -> list
         before.update(*(readers.pop(stretch, ()) for stretch in written))
         # Checks may report in any order, but all of them before the commit looks at the status.
         found.append(before.union(checkers) if isinstance(task, Commit) else before)
-        if _checks(task):
+        if task.checks:
             checkers.append(number)
         for stretch in read - written:
             readers.setdefault(stretch, []).append(number)
@@ -58,8 +58,3 @@ def direct(before: Sequence[set[int]]) -> list[list[int]]:
         ancestors.append(reached)
         kept.append(needed)
     return kept
-
-
-def _checks(task: Task) -> bool:
-    kernels = (each.kernel for each in walk([task]) if isinstance(each, Launch))
-    return any(buffer.role == "status" for kernel in kernels for buffer in kernel.buffers)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbflow.backends.cuda.codegen import routines
-from nbflow.backends.cuda.codegen.launches import Grid, side_by_side, with_joint_entries
+from nbflow.backends.cuda.codegen.launches import Grid, side_by_side, stoppable, with_joint_entries
 from nbflow.backends.cuda.hazards import dependencies, direct
 from nbflow.backends.cuda.target import Loop
 from nbflow.compiler.buffers import Buffer
@@ -45,6 +45,8 @@ def schedule(
     for group, after in zip(groups, waits, strict=True):
         members = [tasks[member] for member in group]
         bodies = [schedule(body, addresses, multiprocessors) for body in members[0].bodies]
+        if type(members[0]) is Repeat and members[0].stop:
+            bodies = [[each._replace(grids=[*map(stoppable, each.grids)]) for each in bodies[0]]]
         stages.append(Stage(members, after, _grids(members, multiprocessors), bodies))
     joined = iter(with_joint_entries([grid for stage in stages for grid in stage.grids]))
     return [stage._replace(grids=[next(joined) for _ in stage.grids]) for stage in stages]
@@ -73,8 +75,9 @@ def _grids(tasks: list[Task], multiprocessors: int) -> list[Grid]:
     match tasks[0]:
         case Branch(predicate=predicate):
             batches = [[routines.choose_branch(predicate)]]
-        case Loop(counter=counter, count=count):
-            batches = [[routines.start_loop(counter, count)], [routines.continue_loop(counter)]]
+        case Loop(counter=counter, count=count, stop=stop):
+            start = routines.start_loop(counter, count, stop)
+            batches = [[start], [routines.continue_loop(counter)]]
         case Repeat() | LibraryCall():
             batches = []
         case _:

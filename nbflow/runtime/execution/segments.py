@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbflow.backends.protocol import DeviceArray, Segment
-from nbflow.compiler.buffers import Buffer
+from nbflow.compiler.buffers import Buffer, Strided
 from nbflow.compiler.tasks import Branch, HostCall, Repeat, Task, Transfer, While, walk
 from nbflow.ir.graph import Kind
 from nbflow.ir.traversal import evaluate
@@ -95,8 +95,10 @@ class Loader:
                 return functools.partial(self._call_on_host, task)
             case Transfer():
                 return functools.partial(self._transfer, task)
-            case Repeat(count=count):
+            case Repeat(count=count, stop=None):
                 return lambda: perform(bodies[0], count)
+            case Repeat(stop=Strided(buffer=sizes, offset=place)):
+                return lambda: perform(bodies[0], self._download(sizes)[place])
             case Branch(predicate=predicate):
                 return lambda: perform(bodies[0 if self._download(predicate) else 1])
         assert isinstance(task, While)

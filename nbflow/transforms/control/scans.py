@@ -2,6 +2,9 @@
 
 The node's inputs are carries, sequences and captures, and its body has a parameter for each. Its
 outputs are the last carries and then one stack for each further result of the body.
+
+The compiler may add the attribute `stop`, a position in the last capture, which is then a vector.
+The number there says how many of the first rows are visited. The stacks hold anything after those.
 """
 
 from __future__ import annotations
@@ -135,7 +138,7 @@ def _require_length(sequences: Sequence[Value], length: dims.Dim) -> None:
 
 
 def _infer(
-    *inputs: Value, body: Function, carries: int, sequences: int, length: dims.Dim, reverse: bool
+    *inputs: Value, body: Function, carries: int, sequences: int, length: dims.Dim, **order: Any
 ) -> list[Type]:
     _require_length(inputs[carries : carries + sequences], length)
     rule = "scan needs a carry that keeps its shape"
@@ -145,11 +148,18 @@ def _infer(
 
 
 def _reference(
-    *inputs: Array, body: Function, carries: int, sequences: int, length: int, reverse: bool
+    *inputs: Array,
+    body: Function,
+    carries: int,
+    sequences: int,
+    length: int,
+    reverse: bool,
+    stop: int | None = None,
 ) -> list[Array]:
     state, last = list(inputs[:carries]), carries + sequences
     stacks = [np.empty((length, *y.sizes), y.dtype) for y in body.results[carries:]]
-    for at in reversed(range(length)) if reverse else range(length):
+    visited = range(length if stop is None else inputs[-1][stop])
+    for at in reversed(visited) if reverse else visited:
         results = interpret(
             body, [*state, *(x[at, ...] for x in inputs[carries:last]), *inputs[last:]]
         )

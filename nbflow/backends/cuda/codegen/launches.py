@@ -14,8 +14,8 @@ from nbflow.backends.cuda.codegen.c_text import Routine, Text, call, ceil_div
 from nbflow.backends.cuda.codegen.routines import Call
 from nbflow.compiler.buffers import Buffer
 
-_MOST_ARGUMENTS = 512
-"""Every driver takes 4 KiB of parameters."""
+_MOST_ARGUMENTS = 510
+"""Every driver takes 4 KiB of parameters, of which a `stoppable` launch needs two words."""
 
 _MOST_JOINED = 6
 """Routines behind one entry point. More would leave cores idle while it is compiled."""
@@ -70,6 +70,13 @@ def with_joint_entries(grids: Sequence[Grid]) -> list[Grid]:
     return list(map(joined, grids))
 
 
+def stoppable(grid: Grid) -> Grid:
+    """The launch for a loop that is unrolled to its bound. See `Iteration` in `prelude.cuh`."""
+    name = f"{grid.name}_stoppable"
+    source = grid.source.replace(grid.name, name).replace("Arguments<", "Iteration<")
+    return grid._replace(name=name, source=source)
+
+
 def _joinable(grid: Grid) -> Routine | None:
     """The routine of a launch that is one call, if it has a callee."""
     routine = grid.routines[0]
@@ -119,5 +126,5 @@ def _dispatch(text: Text, routine: Routine, block: str, copies: int, start: int)
     casts = ("(int)(uint64)" if kind == "int" else f"({kind})" for kind in routine.parameters)
     words = [f"{cast}arguments.at[first + {n}]" for n, cast in enumerate(casts)]
     own_block = "block" + f" % {routine.blocks}" * (copies > 1)
-    text.line("await_earlier_launches();")  # the way to the routine is found in the meantime
-    text.line(f"return {call(routine.name, own_block, *words)};")
+    # The way to the routine is found while earlier launches still run.
+    text.line(f"return awaited(arguments) ? {call(routine.name, own_block, *words)} : void();")

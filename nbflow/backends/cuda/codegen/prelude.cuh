@@ -17,6 +17,9 @@ extern "C" __device__ void cudaGraphSetConditional(uint64 handle, uint32 value);
 // The arguments of all the routines in one launch.
 template <int Count> struct Arguments { void* at[Count]; };
 
+// The same in an unrolled loop, with the address of its true count and the number of the iteration.
+template <int Count> struct Iteration { void* at[Count]; const int64* count; int64 number; };
+
 // Neighbouring elements that move together, 16 bytes in an instruction.
 template <class T, int Count> struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Pack {
   T at[Count];
@@ -72,6 +75,17 @@ DEVICE void await_earlier_launches() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Waits, and says whether the launch has work to do. No launch writes a count, so it is read first.
+template <int Count> DEVICE bool awaited(const Arguments<Count>&) {
+  await_earlier_launches();
+  return true;
+}
+template <int Count> DEVICE bool awaited(const Iteration<Count>& iteration) {
+  const int64 count = *iteration.count;
+  await_earlier_launches();
+  return iteration.number < count;
 }
 
 DEVICE float infinity() { return __int_as_float(0x7f800000); }

@@ -113,22 +113,26 @@ def calls_for(task: Task, multiprocessors: int) -> list[Call]:
 
 def choose_branch(predicate: Buffer) -> Call:
     """Tell a conditional node which of its bodies to run."""
-    return _steer("*state", "bool*", predicate)
+    return _steer("*state", state=predicate)
 
 
-def start_loop(counter: Buffer, count: int) -> Call:
-    return _steer(f"(*state = {count}) > 0", "int64*", counter)
+def start_loop(counter: Buffer, count: int, stop: Strided | None) -> Call:
+    if stop:
+        return _steer(f"(*state = sizes[{stop.offset}]) > 0", state=counter, sizes=stop.buffer)
+    return _steer(f"(*state = {count}) > 0", state=counter)
 
 
 def continue_loop(counter: Buffer) -> Call:
-    return _steer("--*state > 0", "int64*", counter)
+    return _steer("--*state > 0", state=counter)
 
 
-def _steer(condition: str, kind: str, state: Buffer) -> Call:
+def _steer(condition: str, **buffers: Buffer) -> Call:
     text = Text()
     with text.when(["threadIdx.x == 0"]):
         text.line(c_text.call("cudaGraphSetConditional", "handle", condition) + ";")
-    return Call(text.routine("steer", {"handle": "uint64", "state": kind}, 1), [None, state])
+    pointers = {name: f"{C_TYPES[buffer.dtype]}*" for name, buffer in buffers.items()}
+    routine = text.routine("steer", {"handle": "uint64", **pointers}, 1)
+    return Call(routine, [None, *buffers.values()])
 
 
 def _kernel(kernel: Kernel, multiprocessors: int, abortable: bool = False) -> Routine:
