@@ -18,6 +18,7 @@ from nbflow.compiler.kernels.merging import merge, share_copies
 from nbflow.compiler.libraries import Form, LibraryOp, as_strided
 from nbflow.compiler.memory.ordering import order
 from nbflow.compiler.precision import narrow
+from nbflow.compiler.stacking import with_stacking
 from nbflow.compiler.target import Placer, Target
 from nbflow.compiler.tasks import (
     Branch,
@@ -196,11 +197,19 @@ class Lowering:
         start.append(Copy(device, (node,), [first, *ins[:carries]], state))
         if not length:
             return start
-        body, results = self._call(_counted_body(node), state + ins[carries:], device)
-        for stack, y in zip(outs[carries:], results[len(state) :], strict=True):
-            if y.size:
-                body.append(Scatter(device, (node,), stack, counter, y, add=False))
-        body.append(Copy(device, (node,), results[: len(state)], state))
+        function = _counted_body(node)
+        buffers = dict(zip(function.parameters, state + ins[carries:], strict=True))
+        following, ys = function.results[: len(state)], function.results[len(state) :]
+        computed = [y for y in ys if y not in buffers]
+        body, results = self.lower([*following, *computed], buffers, lambda node: device)
+        carried = results[: len(state)]
+        buffers.update(zip(computed, results[len(state) :], strict=True))
+        scatters = (
+            Scatter(device, (node,), stack, counter, buffers[y], add=False)
+            for stack, y in zip(outs[carries:], ys, strict=True)
+            if stack.size
+        )
+        body = [*with_stacking(body, scatters, carried), Copy(device, (node,), carried, state)]
         return [*start, Repeat(device, (node,), length, body, stop=stop)]
 
     def _cond(self, node: Node, device: str, ins: list[Buffer], outs: list[Buffer]) -> list[Task]:

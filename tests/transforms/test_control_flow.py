@@ -37,9 +37,21 @@ def test_a_long_loop_and_its_gradient(session):
 def test_a_scan_keeps_stacks_only_for_a_gradient():
     xs, w = nf.placeholder((9, 4)), nf.placeholder((4, 4))
     last, _ = nf.scan(lambda h, x: (nf.tanh(h @ w + x), None), nf.zeros(4), xs)
-    tasks = list(walk(plan_of(last).tasks))
-    assert sum(isinstance(task, Repeat) for task in tasks) == 1
-    assert not any(isinstance(task, Scatter) for task in tasks)
+    (loop,) = [task for task in walk(plan_of(last).tasks) if isinstance(task, Repeat)]
+    assert max(buffer.size for buffer in loop.writes) == 4
+
+
+def test_a_kernel_stores_its_row_in_the_stack(session):
+    def cell(h, x):
+        return nf.tanh(h + x), (nf.sum(x), h, x * h)
+
+    xs, data = nf.placeholder((9, 4)), np.random.default_rng(0).normal(size=(9, 4))
+    _, stacks = nf.scan(cell, nf.ones(4), xs)
+    scatters = [task for task in walk(plan_of(*stacks).tasks) if isinstance(task, Scatter)]
+    assert len(scatters) == 1  # of the old carry, which no kernel computes
+    wanted = nf.Session("reference").run(stacks, {xs: data})
+    for mine, theirs in zip(session.run(stacks, {xs: data}), wanted, strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize(("at", "value", "slope"), [(4, 2, 0.25), (-1, 1, -1)])

@@ -16,7 +16,7 @@ from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.loops import normalise
 from nbflow.compiler.kernels.splitting import packed, split_reduction, split_rows
 from nbflow.compiler.target import Target
-from nbflow.compiler.tasks import Copy, Launch, LibraryCall, Repeat, Scatter, Task
+from nbflow.compiler.tasks import Launch, LibraryCall, Repeat, Task
 from nbflow.ir.graph import Node, Value
 from nbflow.ir.index import count
 from nbflow.ir.types import INT64
@@ -77,9 +77,8 @@ class CudaTarget(Target):
         return True
 
     def refine(self, task: Task) -> Sequence[Task]:
-        if isinstance(task, Repeat):
-            unrolls, task.body = _unrolls(task), _with_one_closing_launch(task.body)
-            return [task if unrolls else Loop(**vars(task), counter=Buffer((), INT64, task.device))]
+        if isinstance(task, Repeat) and not _unrolls(task):
+            return [Loop(**vars(task), counter=Buffer((), INT64, task.device))]
         if isinstance(task, LibraryCall) and isinstance(task.function, CudaFunction):
             return task.function.tasks(task, self._hardware.handles)
         if not isinstance(task, Launch):
@@ -102,20 +101,6 @@ class CudaTarget(Target):
 def _unrolls(loop: Repeat) -> bool:
     nested = any(task.bodies for task in loop.body)
     return not nested and loop.count * len(loop.body) <= _MOST_UNROLLED
-
-
-def _with_one_closing_launch(body: list[Task]) -> list[Task]:
-    """A scan's body, in which the copy of the new state need not wait for the rows to be stacked.
-
-    That copy comes last, and overwrites the position first. So the stacks read a copy of it.
-    """
-    last = body[-1]
-    position = last.writes[0]
-    stacking = [task for task in body if isinstance(task, Scatter) and task.rows is position]
-    kept = dataclasses.replace(position)
-    for task in stacking:
-        task.rows = kept
-    return [Copy(last.device, last.nodes, [position], [kept]), *body] if stacking else body
 
 
 def _packed(launch: Launch, factor: Factor) -> list[Launch]:

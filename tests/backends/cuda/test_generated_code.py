@@ -11,7 +11,7 @@ from nbflow.backends.cuda.schedule import all_grids, schedule
 from nbflow.backends.cuda.target import CudaTarget, Loop
 from nbflow.compiler.plan import make_plan
 from nbflow.compiler.step_graph import StepGraph, cut_out
-from nbflow.compiler.tasks import Copy, HostCall, LibraryCall, Scatter, While, walk
+from nbflow.compiler.tasks import HostCall, LibraryCall, While, walk
 from nbflow.viz.graph.outline.kernels import PlanOutline
 from nbflow.viz.graph.outline.outline import Block
 from tests.backends.large_models import MODELS, built
@@ -89,15 +89,6 @@ def test_a_long_loop_stays_a_loop_and_compiles():
     tasks, addresses = planned([x], nf.scan(lambda c, row: (c + row, c), nf.zeros(3), x))
     assert any(isinstance(task, Loop) for task in tasks)
     assert compiles(grids_of(tasks, addresses), 90)
-
-
-def test_an_unrolled_loop_stacks_its_rows_in_the_launch_that_copies_its_state():
-    x = nf.placeholder((10, 3))
-    tasks, addresses = planned([x], nf.scan(lambda c, row: (c + row, c * row), nf.zeros(3), x))
-    ((body,),) = [
-        each.bodies for each in schedule(tasks, addresses, MULTIPROCESSORS) if each.bodies
-    ]
-    assert {type(task) for task in body[-1].tasks} == {Scatter, Copy} and len(body[-1].grids) == 1
 
 
 def test_only_large_products_go_to_cublas():
