@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 
-from nbflow.backends.cpu.accesses import Place, Point, index_value, require
+from nbflow.backends.cpu.accesses import Place, Point, any_lane, index_value, require
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.primitives import compute, primitive
 from nbflow.backends.cpu.skipping import padding_tests
 from nbflow.backends.cpu.tiling import Tiling, prefetch_distance, tile_order
 from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
-from nbflow.ir.index import Axis
+from nbflow.ir.index import Axis, Index
 from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import INT32, INT64
 
@@ -28,12 +30,21 @@ _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "add": operator.add,
     "dot": operator.add,
     "mul": operator.mul,
-    "max": scalar.maximum,
-    "min": scalar.minimum,
+    "max": lambda total, x: scalar.maximum(x, total),
+    "min": lambda total, x: scalar.minimum(x, total),
+}
+"""An extreme tests its first operand for NaN, and that should not have to wait for the total."""
+
+_IGNORING_NAN: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "max": lambda a, b: scalar.select(a > b, a, b),
+    "min": lambda a, b: scalar.select(a < b, a, b),
 }
 
 _UNROLL_UP_TO = 32
 """An inner loop with no more instructions than this in all its iterations is unrolled."""
+
+_MOST_KEPT = 256
+"""Vectors of one value that wait on the stack for a later loop. They fit in the first cache."""
 
 _LONG_KERNEL = 2**24
 """A kernel with more scalar operations than this looks at the stop flag before each tile."""
@@ -49,11 +60,22 @@ def print_kernel(kernel: Kernel, tiling: Tiling) -> FunctionText:
     return printer.text
 
 
+def _worth_keeping(kernel: Kernel, tiling: Tiling) -> set[Scalar]:
+    """The exponentials that a later loop would compute again, as that of a softmax does."""
+    if len(kernel.inner) != 1 or tiling.vectors > 1 or tiling.steps(kernel.inner) > _MOST_KEPT:
+        return set()
+    loops = Counter(code for _, loop in kernel.phases for code in loop if code.op == "exp")
+    return {code for code, count in loops.items() if count > 1}
+
+
 class _Printer:
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
         self.kernel, self.tiling, self.text = kernel, tiling, FunctionText()
         self._bases = {b: self.text.argument(number) for number, b in enumerate(kernel.buffers)}
         self._tests = padding_tests(kernel)
+        self._keepable = _worth_keeping(kernel, tiling)
+        self._kept: dict[Scalar, tuple[str, Reg]] = {}
+        """The stack array of each that an earlier loop has filled, and a register of its type."""
 
     def tile(self, number: Reg, _: list[Reg]) -> list[Reg]:
         if self.kernel.work > _LONG_KERNEL:
@@ -131,6 +153,11 @@ class _Printer:
         if self.kernel.padding:  # its tests are not needed in the loop
             needed = set(in_order(self.kernel.factors))
             body = [code for code in body if code in needed]
+        kept = {code: self._kept[code] for code in body if code in self._kept}
+        if kept:
+            goals = [*reductions, *(code for code in body if code.op == "store")]
+            needed = set(in_order(goals, lambda code: () if code in kept else code.args))
+            body = [code for code in body if code in needed and code not in kept]
         across = tiling.axis in self.kernel.inner
         ahead = {code: by for code in body if (by := prefetch_distance(self.kernel, tiling, code))}
 
@@ -140,7 +167,12 @@ class _Printer:
                 Place(text, self._bases[code.payload.buffer], code, point, None).prefetch(by)
             for point, row in zip(moved, values, strict=True):
                 known = dict(row)
+                for code, (array, like) in kept.items():
+                    loaded = f"load {like.type}, ptr {self._slot(array, like, point)}"
+                    known[code] = like._replace(text=text.fresh(loaded))
                 self._run(body, point, known)
+                for code in (code for code in body if code in self._keepable):
+                    self._keep(code, known[code], point)
                 for reduction in reductions:
                     total = next(old)
                     terms = [known[arg] for arg in reduction.args[:2]]
@@ -163,6 +195,19 @@ class _Printer:
         totals = nest()
         for (known, code), total in zip(itertools.product(values, reductions), totals, strict=True):
             known[code] = self._across_lanes(code, total) if across else total
+
+    def _keep(self, code: Scalar, value: Reg, point: Point) -> None:
+        if code not in self._kept:
+            steps = self.tiling.steps(self.kernel.inner)
+            self._kept[code] = self.text.stack_array(value.type, steps), value
+        self.text.do(f"store {value}, ptr {self._slot(*self._kept[code], point)}")
+
+    def _slot(self, array: str, like: Reg, point: Point) -> str:
+        """The place in a stack array for the iteration at `point`."""
+        (axis,) = self.kernel.inner
+        position = index_value(self.text, Index.of(axis), point._replace(lanes=1))
+        step = self.text.value(f"udiv {position}, {self.tiling.span(axis)}")
+        return self.text.pure(f"getelementptr {like.type}, ptr {array}, {step}")
 
     def _left(self, test: Scalar, point: Point) -> Reg:
         """How far it is to the padding from `point`, which is at 0 on any axis that it lacks."""
@@ -216,12 +261,21 @@ class _Printer:
         return compute(self.text, formula, *args, total)
 
     def _across_lanes(self, reduction: Scalar, total: Reg) -> Reg:
-        """Reduce the lanes of a vector, half onto half."""
-        while total.lanes > 1:
-            half = total.lanes // 2
-            parts = [self._lanes(total, range(first, first + half)) for first in (0, half)]
-            total = compute(self.text, _COMBINE[reduction.payload], *parts)
-        return total
+        """Reduce the lanes of a vector. An extreme of floats looks for NaN only once."""
+        text, kind = self.text, reduction.payload
+        if kind not in _IGNORING_NAN or total.dtype.kind != "f" or total.lanes == 1:
+            return self._folded(_COMBINE[kind], total)
+        has_nan = any_lane(text, compute(text, scalar.isnan, total))
+        extreme = self._folded(_IGNORING_NAN[kind], total)
+        return compute(text, lambda nan, x: scalar.select(nan, math.nan, x), has_nan, extreme)
+
+    def _folded(self, combine: Callable[[Scalar, Scalar], Scalar], x: Reg) -> Reg:
+        """Half of the lanes onto the other half, until one is left."""
+        while x.lanes > 1:
+            half = x.lanes // 2
+            parts = [self._lanes(x, range(first, first + half)) for first in (0, half)]
+            x = compute(self.text, combine, *parts)
+        return x
 
     def _lanes(self, x: Reg, lanes: range) -> Reg:
         if len(lanes) == 1:

@@ -39,38 +39,35 @@ def _bits_type(dtype: DType) -> DType:
     return INT32 if dtype == FLOAT32 else INT64
 
 
-def _two_to(n: Scalar, dtype: DType) -> Scalar:
-    info = np.finfo(dtype)
-    return ((n + (info.maxexp - 1)) << info.nmant).view(dtype)
+def _reduce_exponent(x: Scalar, biases: int) -> tuple[Scalar, Scalar]:
+    """An integer and the float p with `exp(x) = 2**n * (1 + p)`.
 
-
-def _reduce_exponent(x: Scalar) -> tuple[Scalar, Scalar]:
-    """The integer n and the float p with `exp(x) = 2**n * (1 + p)`."""
+    The integer's lowest bits hold n plus so many `biases` of the type's exponent.
+    """
+    info = np.finfo(x.dtype)
     # Adding this leaves no bits for a fraction, so it rounds, and n shows in the lowest bits.
-    shifter = const(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+    shifter = const(1.5 * 2.0**info.nmant + biases * (info.maxexp - 1), x.dtype)
     shifted = fma(x, 1 / math.log(2), shifter)
     n = shifted - shifter
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     degree = 7 if x.dtype == FLOAT32 else 13
     p = fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)]), r)
-    return shifted.view(_bits_type(x.dtype)) - shifter.view(_bits_type(x.dtype)), p
-
-
-def _scale(x: Scalar, n: Scalar) -> Scalar:
-    """`x * 2**n`, in two steps so that it overflows and underflows where it should."""
-    half = n >> 1
-    return x * _two_to(half, x.dtype) * _two_to(n - half, x.dtype)
+    return shifted.view(_bits_type(x.dtype)), p
 
 
 def exp(x: Scalar) -> Scalar:
-    limit = 0.8 * np.finfo(x.dtype).maxexp + 8
-    n, p = _reduce_exponent(_clamp(x, -limit, limit))
-    return _scale(1 + p, n)
+    """The power of two comes in two halves, so that it overflows and underflows where it should."""
+    info = np.finfo(x.dtype)
+    limit = 0.8 * info.maxexp + 8
+    exponents, p = _reduce_exponent(_clamp(x, -limit, limit), biases=2)
+    half = (exponents >> 1) << info.nmant
+    first, second = half.view(x.dtype), ((exponents << info.nmant) - half).view(x.dtype)
+    return fma(first, p, first) * second
 
 
 def _moderate_expm1(x: Scalar) -> Scalar:
-    n, p = _reduce_exponent(x)
-    power = _two_to(n, x.dtype)
+    exponent, p = _reduce_exponent(x, biases=1)
+    power = (exponent << np.finfo(x.dtype).nmant).view(x.dtype)
     return fma(power, p, power - 1)
 
 

@@ -131,7 +131,10 @@ def _gelu(x: Array, approximate: bool) -> Any:
 
 
 def _gelu_element(x: Scalar, approximate: bool) -> Any:
-    return 0.5 * x * (1 + (scalar.tanh(_bent(x)) if approximate else scalar.erf(x * 0.5**0.5)))
+    if approximate:  # (1 + tanh(u)) / 2 is the sigmoid of 2u, which takes fewer steps
+        slope = scalar.fma(x * x, -2 * _STEEPNESS * _CUBIC, -2 * _STEEPNESS)
+        return x / (1 + scalar.exp(x * slope))
+    return 0.5 * x * (1 + scalar.erf(x * 0.5**0.5))
 
 
 def _vjp_gelu(g: Tensor, y: Tensor, x: Tensor, approximate: bool) -> Tensor:
