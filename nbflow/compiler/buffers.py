@@ -31,6 +31,8 @@ class Buffer:
     """For a constant."""
     strides: tuple[int, ...] = ()
     """Row-major, unless only kernels touch the buffer."""
+    pointer: Buffer | None = None
+    """For a feed that may be left in the caller's array, the int64 that says where it is."""
 
     def __post_init__(self) -> None:
         self.strides = self.strides or row_major(self.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from nbflow.compiler.buffers import Buffer
@@ -16,11 +16,12 @@ from nbflow.compiler.memory.recomputing import recompute
 from nbflow.compiler.passes import OPTIMISATIONS, claim, specialise
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.compiler.target import Placer, Target
-from nbflow.compiler.tasks import Commit, Task, Transfer
+from nbflow.compiler.tasks import Commit, Launch, Task, Transfer
 from nbflow.compiler.transfers import insert_transfers
 from nbflow.ir import dims
 from nbflow.ir.graph import Node
 from nbflow.ir.messages import shape_error
+from nbflow.ir.types import INT64
 from nbflow.ops.core.tensor import Variable
 
 
@@ -70,8 +71,9 @@ def _lowered(step: StepGraph, place: Placer, targets: Mapping[str, Target]) -> P
     tasks = [task for task in placed if not isinstance(task, Commit)]
     tasks = _refined(update_in_place(tasks, commits, fetches, targets), targets)
 
+    _point_at_feeds(feeds.values(), [*tasks, *commits], targets)
     sent = [buffer for task in tasks if isinstance(task, Transfer) for buffer in task.sources]
-    lasting = [*feeds.values(), *fetches, *sent]
+    lasting = [*feeds.values(), *fetches, *sent, *(x.pointer for x in feeds.values() if x.pointer)]
     used = {task.device for task in placed} | {buffer.device for buffer in lasting}
     arenas = {
         device: plan_memory([*tasks, *commits], device, lasting, target.slack)
@@ -96,6 +98,18 @@ def _commits(
         commit.sources.append(source)
         commit.targets.append(lowering.variable(variable, device))
     return list(commits.values())
+
+
+def _point_at_feeds(
+    feeds: Iterable[Buffer], tasks: list[Task], targets: Mapping[str, Target]
+) -> None:
+    """Give a `pointer` to each large feed that only kernels outside loops and branches read."""
+    large = [feed for feed in feeds if feed.nbytes >= targets[feed.device].borrows_from]
+    others = (task for task in tasks if large and not isinstance(task, Launch))
+    copied = {buffer for task in others for buffer in task.reads}
+    for feed in large:
+        if feed not in copied:
+            feed.pointer = Buffer((), INT64, feed.device, "feed")
 
 
 def _refined(tasks: list[Task], targets: Mapping[str, Target]) -> list[Task]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from nbflow.compiler.kernels.kernel import Kernel
@@ -25,6 +26,9 @@ class Target:
 
     slack = 0
     """See `plan_memory`."""
+
+    borrows_from: float = math.inf
+    """The bytes from which kernels read a feed in the caller's array, and not in a copy."""
 
     longest_segment = 2 * 10**10
     """The most work in one segment. An interrupt has to wait for a segment to end."""

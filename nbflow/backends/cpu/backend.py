@@ -103,6 +103,9 @@ class _TableWriter:
     def _call(self, task: Launch | Scatter, buffers: list[Buffer]) -> float:
         name, code, tiles, slots = compiled(task, self._processor)
         self.objects[name] = code
+        pointers = {number: b.pointer for number, b in enumerate(buffers) if b.pointer}
+        for left, (number, pointer) in enumerate(pointers.items(), -len(pointers)):
+            self.table.call("fill_in", [self._address(pointer), -2 * left + number])
         return self._row(name, list(map(self._address, buffers)), tiles, slots)
 
     def _copy(self, task: Copy) -> float:

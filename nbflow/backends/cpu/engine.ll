@@ -261,6 +261,17 @@ done:
   ret i1 false
 }
 
+; args: the address of a word, and how far from `args` it goes, among those of a row that follows.
+define i1 @fill_in(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
+  %both = load { ptr, i64 }, ptr %args
+  %source = extractvalue { ptr, i64 } %both, 0
+  %distance = extractvalue { ptr, i64 } %both, 1
+  %word = load i64, ptr %source
+  %target = getelementptr i64, ptr %args, i64 %distance
+  store i64 %word, ptr %target
+  ret i1 false
+}
+
 define i1 @always(ptr %args, i64 %begin, i64 %end, ptr %stop) nounwind {
   ret i1 true
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nbflow.backends.cpu.packing import packed
 from nbflow.backends.cpu.processor import Processor
@@ -27,6 +28,8 @@ _LONGEST_SUM, _MOST_PARTIALS = 1 << 13, 1 << 22
 
 
 class CpuTarget(Target):
+    borrows_from = 64 << 10
+
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
 
@@ -59,7 +62,8 @@ class CpuTarget(Target):
         parts = _parts_in_cache(task.kernel)
         if parts and self._processor.vector_bytes >= 64:  # its wider tiles need no copy then
             return _split(task, parts)
-        return [part for launch in packed(task, self._processor) for part in _split(launch, parts)]
+        launches = packed(task, self._processor)
+        return [_along_lines(part) for launch in launches for part in _split(launch, parts)]
 
     def _in_loop(self, task: Task, times: int, changing: set[Buffer]) -> Sequence[Task]:
         """With a copy of its weights, which is hoisted out of the loop."""
@@ -68,6 +72,21 @@ class CpuTarget(Target):
         parts = packed(task, self._processor, times)
         copies = (part for part in parts if part.kernel.product is None)
         return parts if all(changing.isdisjoint(copy.reads) for copy in copies) else [task]
+
+
+def _along_lines(launch: Launch) -> Launch:
+    """A product whose innermost loop follows the one factor that is contiguous along a summed axis.
+
+    The other gives whole vectors in any order, as the weights after a convolution's `flatten` do.
+    """
+    kernel = launch.kernel
+    addresses = [code.payload.address for code in kernel.factors if code.op == "load"]
+    along = [axis for axis in kernel.inner for at in addresses if at.stride(axis) == 1]
+    across = any(at.stride(axis) == 1 for axis in kernel.outer for at in addresses)
+    if len(along) != 1 or along[0].size < _SHORT or not across or kernel.padding:
+        return launch
+    inner = sorted(kernel.inner, key=lambda axis: axis in along)
+    return replace(launch, kernel=Kernel(kernel.outer, tuple(inner), kernel.code))
 
 
 def _split(launch: Launch, least: int = 1) -> list[Launch]:

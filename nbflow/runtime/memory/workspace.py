@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Workspace:
         self._plan, self._devices = plan, devices
         self.blocks: list[Block] = []
         self.arrays: dict[Buffer, DeviceArray] = {}
-        self._inputs: list[tuple[Device, DeviceArray]] = []
+        self._inputs: list[tuple[Device, DeviceArray, Array | None]] = []
         self.fetches: list[DeviceArray] = []
         self._copied: list[object] = [None] * len(plan.feeds)
 
@@ -62,16 +62,27 @@ class Workspace:
             self.arrays[buffer] = state.buffer(variable, devices[buffer.device]).array
         for buffer in plan.statuses:
             self.arrays[buffer] = devices[buffer.device].status
-        self._inputs = [(devices[buffer.device], self.arrays[buffer]) for buffer in plan.feeds]
+        self._inputs = [
+            (devices[x.device], self.arrays[x], self.arrays[x.pointer] if x.pointer else None)
+            for x in plan.feeds
+        ]
         self.fetches = [self.arrays[buffer] for buffer in plan.fetches]
 
     def stage(self, feeds: Staged) -> None:
-        """Copy the feeds into their buffers. Resident data that is there already is left."""
+        """Copy the feeds into their buffers, or point at them. The run has to keep them alive.
+
+        Resident data that is there already is left.
+        """
         for number, data in enumerate(feeds):
             if data is self._copied[number]:
                 continue
-            device, target = self._inputs[number]
+            device, target, pointer = self._inputs[number]
             self._copied[number] = None
+            if pointer is not None:
+                where = data if _can_be_borrowed(data) else target
+                pointer[()] = where.ctypes.data
+                if where is data:
+                    continue
             if type(data) is np.ndarray:
                 device.backend.upload(target, data)
             elif isinstance(data, VariableBuffer):
@@ -82,8 +93,8 @@ class Workspace:
                 self._copied[number] = data if type(data) is Unchanging else None
 
     def fetch(self) -> list[Array]:
-        backends = (self._devices[buffer.device].backend for buffer in self._plan.fetches)
-        return [each.download(array) for each, array in zip(backends, self.fetches, strict=True)]
+        devices, arrays = self._devices, self.arrays
+        return [devices[y.device].backend.download(arrays[y]) for y in self._plan.fetches]
 
     def free(self) -> None:
         """Only workspaces refer to their blocks, so each is freed with the last that uses it."""
@@ -96,6 +107,10 @@ def shared_bytes(arena: Arena, block: Block | None) -> int:
     """How much of an arena would be in `block`, and so takes no more memory."""
     nbytes = arena.nbytes - _first_temporary(arena)
     return nbytes if block and block.nbytes >= nbytes else 0
+
+
+def _can_be_borrowed(data: object) -> TypeGuard[Array]:
+    return type(data) is np.ndarray and data.flags.c_contiguous and data.flags.aligned
 
 
 def _lasts(buffer: Buffer) -> bool:
