@@ -60,6 +60,9 @@ class Routine(NamedTuple):
     heavy: bool = False
     """Whether it runs best with half of a multiprocessor's registers. Left to itself, the compiler
     takes too few to load ahead, or around a call so many that no second block has room."""
+    admits_late: bool = False
+    """Whether it calls `admit_next_launch` itself, near its end. While it leaves multiprocessors
+    idle, the next launch's blocks would crowd onto those, and then share them while they work."""
 
 
 class Text:

@@ -126,5 +126,7 @@ def _dispatch(text: Text, routine: Routine, block: str, copies: int, start: int)
     casts = ("(int)(uint64)" if kind == "int" else f"({kind})" for kind in routine.parameters)
     words = [f"{cast}arguments.at[first + {n}]" for n, cast in enumerate(casts)]
     own_block = "block" + f" % {routine.blocks}" * (copies > 1)
-    # The way to the routine is found while earlier launches still run.
-    text.line(f"return awaited(arguments) ? {call(routine.name, own_block, *words)} : void();")
+    text.define("bool", "runs", "awaited(arguments)")  # the way here is found in the meantime
+    if not routine.admits_late:
+        text.line("admit_next_launch();")
+    text.line(f"return runs ? {call(routine.name, own_block, *words)} : void();")

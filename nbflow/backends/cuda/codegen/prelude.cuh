@@ -73,6 +73,12 @@ template <int Count> DEVICE void store_pack(bfloat16* to, const Pack<float, Coun
 DEVICE void await_earlier_launches() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next launch begins once every block has called this, or has ended.
+DEVICE void admit_next_launch() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -97,6 +97,7 @@ template <class T, class A, class B, int Depth> struct Tile {
       }
       __syncthreads();
     }
+    admit_next_launch();
 #pragma unroll
     for (int i = 0; i < A::Own; ++i)
       store_pack(shared + (slice * A::Size + A::place(down, i)) * Pitch + 4 * across, sums[i]);

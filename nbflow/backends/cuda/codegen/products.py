@@ -18,7 +18,7 @@ from nbflow.backends.cuda.codegen.c_text import (
     instance,
 )
 from nbflow.backends.cuda.codegen.printer import Printer
-from nbflow.backends.cuda.codegen.tiling import PACK, Factor, Matrices, Tile
+from nbflow.backends.cuda.codegen.tiling import PACK, Factor, Matrices, Tile, choose_tile
 from nbflow.backends.cuda.codegen.vectors import with_vector
 from nbflow.compiler.kernels.kernel import Kernel, in_order
 from nbflow.compiler.kernels.splitting import joint_stride
@@ -28,13 +28,17 @@ from nbflow.ir.scalar import Scalar
 _SHORT_EPILOGUE = 12
 """A longer one is not unrolled as far, because that takes time to compile."""
 
-_SHARED_FROM = 10**8
+_SHARED_FROM = 2 * 10**7
 """Work. A smaller product would feel the 0.1 microseconds that calling shared code takes, and is
 slower as a `heavy` routine."""
 
+_LATER = 5
+"""A product whose first factor is loaded in packs across k, as in a dense layer's weight gradient,
+has to be so many times larger. It was timed to lose up to a microsecond below that."""
 
-def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
-    printer = Printer(kernel)
+
+def print_product(kernel: Kernel, matrices: Matrices, multiprocessors: int) -> Routine:
+    printer, tile = Printer(kernel), choose_tile(matrices, multiprocessors)
     text, kind = printer.text, C_TYPES[matrices.a.value.dtype]
     _locate_tile(printer, matrices, tile)
     panels = [
@@ -44,7 +48,8 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     product = instance("Tile", kind, *panels, tile.depth)
     text.line(f"using Product = {product};")
     pitches = [_pitch(kernel, factor) for factor in matrices[1:3]]
-    heavy = kernel.work > _SHARED_FROM
+    across_k = matrices.a.width > 1 and not matrices.a.along_k
+    heavy = kernel.work > _SHARED_FROM * (_LATER if across_k else 1)
     plain = heavy and all(pitches) and printer.int == "int"
     for test in kernel.padding:
         _leave_if_padding(printer, matrices, tile, test)
@@ -56,7 +61,9 @@ def print_product(kernel: Kernel, matrices: Matrices, tile: Tile) -> Routine:
     blocks, shared_bytes = math.prod(tile.grid(matrices)), tile.shared_bytes(matrices.itemsize)
     routine = printer.finish("product", blocks, shared_bytes)
     template = Template("product", 3_500 + 20 * tile.unrolled)
-    return routine._replace(template=template, callee=product if plain else "", heavy=heavy)
+    late = heavy and blocks <= multiprocessors and not kernel.padding
+    callee = product if plain else ""
+    return routine._replace(template=template, callee=callee, heavy=heavy, admits_late=late)
 
 
 def _locate_tile(printer: Printer, matrices: Matrices, tile: Tile) -> None:

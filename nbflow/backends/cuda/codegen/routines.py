@@ -19,7 +19,7 @@ from nbflow.backends.cuda.codegen.c_text import (
 )
 from nbflow.backends.cuda.codegen.products import print_product
 from nbflow.backends.cuda.codegen.rows import print_rows
-from nbflow.backends.cuda.codegen.tiling import as_matrices, choose_tile
+from nbflow.backends.cuda.codegen.tiling import as_matrices
 from nbflow.compiler.buffers import Buffer, Strided
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.tasks import Commit, Copy, Launch, Scatter, Task
@@ -138,7 +138,7 @@ def _steer(condition: str, **buffers: Buffer) -> Call:
 def _kernel(kernel: Kernel, multiprocessors: int, abortable: bool = False) -> Routine:
     def printed() -> Routine:
         if matrices := as_matrices(kernel):
-            return print_product(kernel, matrices, choose_tile(matrices, multiprocessors))
+            return print_product(kernel, matrices, multiprocessors)
         return print_rows(kernel, multiprocessors, abortable)
 
     return recall(_kept, (kernel.key, multiprocessors, abortable), printed, _MOST_KEPT)
