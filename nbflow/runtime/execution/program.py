@@ -138,9 +138,11 @@ class Program:
         pieces += [Piece(name, (0,), lambda run: None, quick=True) for name in idle]
         commits = [load([commit]) for commit in plan.commits if not tail]
         waits = bool(plan.fetches) or not self.devices[0].backend.asynchronous
-        finish = partial(_finish, self.workspace, self.devices, commits, waits)
+        finish: Callable[[Run], list[Array]] = _no_fetches
         if self._alone and plan.fetches:
             finish = partial(_finish_alone, self.workspace, self._alone)
+        elif waits or commits:
+            finish = partial(_finish, self.workspace, self.devices, commits, waits)
         return [*pieces, Piece(first, tuple(range(len(pieces))), finish)]
 
     def _launcher(self, device: Device, segment: Segment, *, last: bool) -> Callable[[Run], None]:
@@ -182,6 +184,10 @@ def _finish(
     if waits and run.faults and run.faults.pending:
         run.faults.settle()
     return fetches
+
+
+def _no_fetches(run: Run) -> list[Array]:
+    return []
 
 
 def _finish_alone(workspace: Workspace, device: Device, run: Run) -> list[Array]:
