@@ -45,9 +45,9 @@ class CpuBackend(HostMemory):
         return printed(task, self._processor)[0].module("kernel")
 
     def load(self, tasks: Sequence[Task], arrays: Mapping[Buffer, Array]) -> Segment:
-        engine.library()  # kernels link against it
         writer = _TableWriter(self._processor, self._pool.threads, arrays)
         with compiling_ahead(tasks, self._processor, self._pool.threads - 1):
+            engine.library()  # kernels link against it
             long = writer.write(tasks) > _LONG_SLOTS
         return writer.table.finish(Library(writer.objects.values()), self._pool, long=long)
 
