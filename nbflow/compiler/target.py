@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.memory.attention import by_blocks
 from nbflow.compiler.tasks import Launch, Task
 from nbflow.compiler.winograd import by_winograd
@@ -44,9 +43,9 @@ class Target:
         """A fused kernel, with its product apart if that is faster, as in a library call."""
         return [launch]
 
-    def updates_in_place(self, kernel: Kernel) -> bool:
-        """Whether the back end can run `kernel` as part of a commit."""
-        return False
+    def in_commit(self, launch: Launch) -> Sequence[Launch]:
+        """Launches that update variables in place as `launch` does, if the back end can."""
+        return []
 
     def refine(self, task: Task) -> Sequence[Task]:
         """Tasks with the same effect that suit the device better. See `kernels/splitting.py`."""

@@ -14,7 +14,6 @@ import pytest
 import nbflow as nf
 from nbflow.backends.cpu import backend, engine, jit
 from nbflow.backends.cpu.llvm_text import FunctionText
-from nbflow.backends.cpu.target import CpuTarget
 
 pytestmark = pytest.mark.timeout(200, method="thread")  # a signal would not end a native call
 
@@ -113,7 +112,6 @@ def test_a_commit_that_has_begun_ends_whole(monkeypatch):
         ),
     )
     monkeypatch.setattr(backend, "_LONG_SLOTS", -1)
-    monkeypatch.setattr(CpuTarget, "updates_in_place", lambda target, kernel: True)
     large, small = nf.variable(np.zeros(2**23, "float32")), nf.variable(0.0)
     with nf.Session("cpu") as session:
         session.run(None, updates={large: nf.cos(large) * 2 - large, small: small + 2})

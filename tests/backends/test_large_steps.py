@@ -94,6 +94,16 @@ def test_an_update_in_place_is_right_and_is_aborted_by_a_failed_check(backend):
     assert distance(before, trained("reference", [0, 1, 5000])[0]) < 1e-5
 
 
+@pytest.mark.parametrize("shape", [(2**17 + 1,), (2**17 + 8,), (781, 251)])
+def test_an_update_in_place_reaches_each_element_of_a_ragged_end_once(compiled, shape):
+    first = np.arange(np.prod(shape), dtype="float32").reshape(shape)
+    w = nf.variable(first)
+    step = compiled.compile([], updates={w: w + 1})
+    step(), step()
+    assert step.plan().commits[0].kernels
+    np.testing.assert_array_equal(compiled.run(w), first + 2)
+
+
 def test_a_trainer_keeps_a_large_variable_whose_update_is_not_finite(backend):
     w, x = nf.variable(np.ones((512, 512))), nf.placeholder((512, 512))
     with nf.Session(backend) as session:

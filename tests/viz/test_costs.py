@@ -7,7 +7,6 @@ import pytest
 
 import nbflow as nf
 from benchmarks import workloads
-from nbflow.backends.cpu.target import CpuTarget
 from tests.viz.graphs import lines, mlp, titles
 
 pytest.importorskip("pygraphviz", exc_type=ImportError)
@@ -95,8 +94,7 @@ def test_a_repeat_has_the_memory_of_all_its_rounds():
     assert lines(picture, "w")[-1].startswith("10 KiB")
 
 
-def test_a_kernel_that_updates_in_place_writes_to_its_variables(monkeypatch):
-    monkeypatch.setattr(CpuTarget, "updates_in_place", lambda self, kernel: True)
+def test_a_kernel_that_updates_in_place_writes_to_its_variables():
     w = nf.variable(np.ones((512, 512)), name="w")
     with nf.Session("cpu") as session:
         picture = nf.draw(updates={w: w * 0.5}, plan=True, session=session)

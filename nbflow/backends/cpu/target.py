@@ -11,7 +11,7 @@ from nbflow.backends.cpu.tiling import CACHED_BYTES, lanes_for
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel
 from nbflow.compiler.kernels.loops import LARGE
-from nbflow.compiler.kernels.splitting import split_epilogue, split_reduction
+from nbflow.compiler.kernels.splitting import restricted, split_epilogue, split_reduction
 from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Launch, Repeat, Task
 
@@ -46,10 +46,14 @@ class CpuTarget(Target):
         short_first = sorted(kernel.outer, key=lambda axis: axis.size >= _SHORT)
         return split_epilogue(launch, short_first)
 
-    def updates_in_place(self, kernel: Kernel) -> bool:
-        """Tiles overlap at a ragged end, which would update some elements twice."""
-        whole_vectors = kernel.outer[-1].size % lanes_for(kernel, self._processor) == 0
-        return whole_vectors or not kernel.in_place
+    def in_commit(self, launch: Launch) -> Sequence[Launch]:
+        """Tiles overlap at a ragged end, and would update it twice. So it goes by itself."""
+        axis, lanes = launch.kernel.outer[-1], lanes_for(launch.kernel, self._processor)
+        whole = axis.size - axis.size % lanes
+        if whole == axis.size or not launch.kernel.in_place:
+            return [launch]
+        parts = (range(whole), range(whole, axis.size)) if whole >= lanes * lanes else ()
+        return [restricted(launch, axis, part) for part in parts]
 
     def refine(self, task: Task) -> Sequence[Task]:
         if isinstance(task, Repeat):

@@ -73,8 +73,8 @@ class CudaTarget(Target):
         thin = as_matrices(launch.kernel) is None
         return [launch] if thin else by_cublas(launch, self._hardware) or [launch]
 
-    def updates_in_place(self, kernel: Kernel) -> bool:
-        return True
+    def in_commit(self, launch: Launch) -> Sequence[Launch]:
+        return [launch]
 
     def refine(self, task: Task) -> Sequence[Task]:
         if isinstance(task, Repeat) and not _unrolls(task):

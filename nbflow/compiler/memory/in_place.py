@@ -42,12 +42,13 @@ def update_in_place(
         only_staged = all(buffer in variables and users[buffer] == 2 for buffer in task.writes)
         if isinstance(task, Launch) and only_staged and _pays(task):
             kernel = _writing(task.kernel, variables)
-            if _is_safe(kernel, committed) and targets[task.device].updates_in_place(kernel):
+            parts = targets[task.device].in_commit(dataclasses.replace(task, kernel=kernel))
+            if parts and _is_safe(kernel, committed):
                 commit = commit_of[task.device]
                 for buffer in task.writes:
                     at = commit.sources.index(buffer)
                     del commit.sources[at], commit.targets[at]
-                commit.kernels.append(kernel)
+                commit.kernels += [part.kernel for part in parts]
                 rest += _checks_of(task)
                 continue
         rest.append(task)
