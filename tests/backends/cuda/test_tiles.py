@@ -22,7 +22,7 @@ TILES = [
 @pytest.fixture
 def products(monkeypatch, tile, dtype):
     """Feeds and `relu(a @ b) + c`, with that tile, and with the results that NumPy gives."""
-    monkeypatch.setattr(routines, "choose_tile", lambda *_: tile)
+    monkeypatch.setattr("nbflow.backends.cuda.codegen.products.choose_tile", lambda *_: tile)
     monkeypatch.setattr(routines, "_kept", {})
     feeds, results = {}, {}
 
