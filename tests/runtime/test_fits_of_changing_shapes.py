@@ -9,6 +9,7 @@ import pytest
 
 import nbflow as nf
 from tests.train.models import Model
+from tests.train.test_parallel import split_session
 
 LENGTHS = 37, 37, 90, 37, 12, 90, 55, 37, 90, 90, 21, 37
 
@@ -70,6 +71,26 @@ def test_a_short_last_batch_costs_no_compilation(session, compiled):
     before = len(compiled)
     model.trainer.fit(model.data, steps=9, batch_size=16)
     assert 2 in model.trainer.history.batch_sizes and len(compiled) == before > 0
+
+
+@on_cpu_and_gpu
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("last", [1, 11])
+def test_nor_does_it_on_several_devices(backend, compiled, last, listed):
+    def plans(rows):
+        (session, devices), before = split_session(backend), len(compiled)
+        x, w = nf.placeholder(("batch", 2)), nf.variable([1.0, 1.0])
+        loss, data = nf.sum(x @ w), np.arange(2 * rows, dtype="float32").reshape(-1, 2)
+        trainer = nf.Trainer(loss, nf.optim.SGD(1.0), session=session, devices=devices, quiet=True)
+        if listed:
+            trainer.fit([{x: part} for part in np.split(data, [16, 32])])
+        else:
+            trainer.fit({x: data}, batch_size=16)
+        count = len(compiled) - before
+        np.testing.assert_array_equal(session.run(w), 1 - data.sum(0))
+        return count
+
+    assert plans(32 + last) == plans(48)
 
 
 @on_cpu_and_gpu

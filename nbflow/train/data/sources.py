@@ -108,12 +108,12 @@ class Source:
         step.warns_if_stale = False  # the trainer does, once a call
         return step
 
-    def sizes(self, fed: Sequence[Tensor], mask: bool = True, saved: Any = None) -> FitHistory:
-        """A record of the sizes of `fed`. With `mask`, a short batch needs no plan of its own."""
+    def sizes(self, fed: Sequence[Tensor], saved: Any = None) -> FitHistory:
+        """A record of the sizes of `fed`, by which a short batch needs no plan of its own."""
         if not (self.table and self.usual_size):
-            return FitHistory(fed, short=mask and self.iterated, saved=saved)
+            return FitHistory(fed, short=self.iterated, saved=saved)
         last = self.table.rows % self.usual_size
-        return FitHistory(fed, short=mask and last > 0, rows=self.usual_size, last=last)
+        return FitHistory(fed, short=last > 0, rows=self.usual_size, last=last)
 
     def replay(self, rows: Array | slice, feeds: Columns) -> dict[Tensor, Array]:
         """On the host, the data of a step that took these `rows` and had these `feeds`."""

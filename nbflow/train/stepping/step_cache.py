@@ -80,7 +80,7 @@ class StepCache:
                     )
         source = self.sources["data"]
         fed = sorted(source.batched, key=lambda x: x.node.serial) or self.objective.inputs(whole)
-        self._sizes = source.sizes(fed, not self.devices, at.saved_sizes())
+        self._sizes = source.sizes(fed, at.saved_sizes())
         if isinstance(at.sizes, FitHistory):
             self._sizes.count_on(at.sizes)
         at.sizes = self._sizes
