@@ -16,7 +16,7 @@ from nbflow.compiler.memory.recomputing import recompute
 from nbflow.compiler.passes import OPTIMISATIONS, claim, specialise
 from nbflow.compiler.step_graph import StepGraph
 from nbflow.compiler.target import Placer, Target
-from nbflow.compiler.tasks import Commit, Launch, Task, Transfer
+from nbflow.compiler.tasks import Commit, HostCall, Launch, Task, Transfer, walk
 from nbflow.compiler.transfers import insert_transfers
 from nbflow.ir import dims
 from nbflow.ir.graph import Node
@@ -103,10 +103,14 @@ def _commits(
 def _point_at_feeds(
     feeds: Iterable[Buffer], tasks: list[Task], targets: Mapping[str, Target]
 ) -> None:
-    """Give a `pointer` to each large feed that only kernels outside loops and branches read."""
+    """Give a `pointer` to each large feed that only kernels outside loops and branches read.
+
+    None gets one beside Python code, which might fill the caller's array again during the step.
+    """
     large = [feed for feed in feeds if feed.nbytes >= targets[feed.device].borrows_from]
-    others = (task for task in tasks if large and not isinstance(task, Launch))
-    copied = {buffer for task in others for buffer in task.reads}
+    if not large or any(isinstance(task, HostCall) for task in walk(tasks)):
+        return
+    copied = {buffer for task in tasks if not isinstance(task, Launch) for buffer in task.reads}
     for feed in large:
         if feed not in copied:
             feed.pointer = Buffer((), INT64, feed.device, "feed")

@@ -183,7 +183,7 @@ class Repeat(Task):
     count: int
     body: list[Task]
     stop: Strided | None = field(default=None, kw_only=True)
-    """An int64 in a feed. If there is one, it is the true count, and `count` is its bound."""
+    """The true count, if `count` is only its bound. It is an int64 that no kernel writes."""
 
     @property
     def reads(self) -> list[Buffer]:

@@ -57,6 +57,13 @@ def test_a_feed_is_copied_only_if_more_than_plain_kernels_read_it(build, borrows
     np.testing.assert_allclose(result, nf.Session("reference").run(y, {x: rows(0)}), atol=1e-4)
 
 
+def test_numpy_code_may_fill_the_fed_array_again(session):
+    x, data = nf.placeholder(SHAPE), np.ones(SHAPE, "float32")
+    refilling = nf.numpy_op("refilling", lambda mean: data.fill(7) or mean)
+    assert session.run(nf.max(x * refilling(nf.mean(x))), {x: data}) == 1
+    assert data.min() == 7
+
+
 def test_a_submitted_step_has_the_feed_as_it_was(session):
     x, data = nf.placeholder(SHAPE), rows(0)
     step = session.compile(nf.max(x, 1))
