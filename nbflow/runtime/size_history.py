@@ -223,20 +223,27 @@ class FitHistory(SizeHistory):
 def batch_symbols(fed: Sequence[Value], sizes: Sizes, results: Sequence[Value]) -> list[str]:
     """The symbols that seem to count the examples of a batch. A wrong answer only costs time.
 
-    One that is called "batch" does, wherever it is. Others have one size, and lead the feeds or are
-    unnamed and come second, after features or time steps.
+    One that is called "batch" does, wherever it is. Others have one size, and come after the steps
+    of a loop, or lead the feeds, or are unnamed and come after features.
     """
     if "batch" in sizes:
         named = {x for x in fed if "batch" in x.shape}
         axes = sorted({0, *dims.batch_axes([x.shape for x in named])})
         others = (x.shape[axis] for x in fed if x not in named for axis in axes if axis < x.ndim)
-        found = ["batch", *(name for name in _unnamed(others) if sizes[name] == sizes["batch"])]
-    else:
-        fixed = [x for x in fed if x.ndim > 1 and isinstance(x.shape[0], int)]
-        features = {(x.ndim, x.dtype.kind) for x in fixed if x.shape[0] != 1} == {(2, "f")}
-        steps = fixed and any(node.op.kind is Kind.SCAN for node in all_nodes(results))
-        found = _leading(fed) + _unnamed(x.shape[1] for x in fixed if features or steps)
-    return found if len({sizes[name] for name in found}) == 1 else []
+        return ["batch", *(name for name in _unnamed(others) if sizes[name] == sizes["batch"])]
+    lengths = [node.attrs["length"] for node in all_nodes(results) if node.op.kind is Kind.SCAN]
+    looped, tables = set(_symbols(lengths)), [x for x in fed if x.ndim > 1]
+    steps = [x for x in tables if lengths and looped.issuperset(dims.symbols(x.shape[0]))]
+    found = _symbols(x.shape[1] for x in steps)
+    if found and looped.isdisjoint(_symbols(x.shape[1] for x in tables)):
+        others = (dim for x in fed for dim in x.shape[:2] if looped.isdisjoint(dims.symbols(dim)))
+        return [name for name in _symbols(others) if sizes[name] == sizes[found[0]]]
+    fixed = [x for x in tables if isinstance(x.shape[0], int)]
+    features = {(x.ndim, x.dtype.kind) for x in fixed if x.shape[0] != 1} == {(2, "f")}
+    found = _leading(fed) + _unnamed(x.shape[1] for x in fixed if features)
+    rows = [name for name in found if sizes[name] == sizes[found[0]]]
+    # Ids of another number are a graph's edges. Graphs differ in all their sizes, or in none.
+    return rows if set(rows).issuperset(_leading([x for x in fed if x.dtype.kind != "f"])) else []
 
 
 def _leading(fed: Sequence[Value]) -> list[str]:

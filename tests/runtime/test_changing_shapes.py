@@ -291,6 +291,19 @@ def as_many_steps_as_examples():
     return nf.mean(last * y), lambda n: {x: rows(16, n), y: rows(2, n)}
 
 
+def time_major_of_any_length():
+    x, y = nf.placeholder((None, None, 3)), nf.placeholder((None, 3))
+    first = nf.zeros((x.shape[1], 3)) + nf.variable(rows(3))
+    last, _ = nf.scan(lambda h, row: (nf.tanh(h + row), None), first, x)
+    return nf.mean(last * y), lambda n: {x: rows(6, n, 3), y: rows(n, 3)}
+
+
+def beside_a_fed_table():
+    x, table = nf.placeholder((None, 3)), nf.placeholder((None, 2))
+    loss = nf.mean(nf.logsumexp(nn.Dense(3, 2)(x) @ table.T, 1))
+    return loss, lambda n: {x: rows(n, 3), table: rows(7, 2)}
+
+
 def paired_by_ids(dim="batch"):
     x, partners = nf.placeholder((dim, 3)), nf.placeholder((dim,), "int64")
     h = nn.Dense(3, 2)(x)
@@ -309,6 +322,8 @@ def paired_without_a_name():
         in_columns,
         in_columns_with_labels,
         as_many_steps_as_examples,
+        time_major_of_any_length,
+        beside_a_fed_table,
         paired_by_ids,
         paired_without_a_name,
     ],
