@@ -35,7 +35,7 @@ _BLOCK_SECONDS = 0.05
 """How much work may be queued. An interrupt or a pause has to wait for it."""
 
 _BURSTS = 16
-"""In a block. Between two bursts the loop looks for requests; within one it only launches."""
+"""In that time. Between two bursts the loop looks for requests; within one it only launches."""
 
 _SLOW_BATCH_SECONDS = 1e-3
 """If an iterable takes this long, it pays to hand the step to another thread meanwhile."""
@@ -61,7 +61,12 @@ class Loop:
         """The last batches of an iterable, each with the number of its step."""
         self._history, self._session = at.history, cache.session
         self._on_step = self._hooks("on_step")
-        self._block, self._block_began, self._detached = 1, 0.0, False
+        self._affordable, self._block_began, self._detached = 1, 0.0, False
+
+    @property
+    def _block(self) -> int:
+        """As many steps as the loop can afford to queue, if the step log holds them."""
+        return min(self._affordable, self._cache.log.ring)
 
     def run(self, interrupt: PatientInterrupt) -> None:
         """Train until the end, a stop, an interrupt or an error, and leave everything in order."""
@@ -120,7 +125,7 @@ class Loop:
         position, inputs = self._position, self._inputs
         self._cache.open(inputs, position, copy)
         self._source, self._training = self._cache.sources["data"], self._cache.training()
-        self.reporter.pass_length, self._block = self._source.length, self._source.block
+        self.reporter.pass_length, self._affordable = self._source.length, self._source.block
         hooked = self._hooks("on_epoch") or self._hooks("before_epoch")
         watched = inputs.validation is not None or hooked or self._training.tally
         regular, single = position.plan.rows or inputs.data is None, self._source.length == 1
@@ -196,7 +201,7 @@ class Loop:
                     if not self._after_block(step, full=step >= block_end, hooks=[]):
                         return False
                     block_end = step + self._block
-                burst = 1 if on_step else max(1, self._block // _BURSTS)
+                burst = 1 if on_step else max(1, self._affordable // _BURSTS)
                 step = self._burst(batch, step, int(min(step + burst, block_end, batch_end)))
                 self._position.shuffle_for(step)  # now, while a GPU still has steps to work on
                 if on_step or controls.pending or interrupt.arrived:
@@ -271,8 +276,7 @@ class Loop:
         took = time.perf_counter() - self._block_began
         if full or took > _BLOCK_SECONDS:
             fitting = int(self._block * _BLOCK_SECONDS / max(took, 1e-9))
-            self._block = max(1, min(fitting, 4 * self._block, self._cache.log.ring))
-            self._source.block = self._block
+            self._source.block = self._affordable = max(1, min(fitting, 4 * self._block))
         if not draw_first:
             self.reporter.tick()
         self._block_began = time.perf_counter()
