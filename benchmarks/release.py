@@ -1,4 +1,4 @@
-"""The small workloads' step, start, `evaluate` and `run`, over the release's in git's history."""
+"""The small workloads' start, step, `run`, `evaluate` and `fit`, over the release's in git's history."""
 
 import json
 import os
@@ -45,20 +45,25 @@ def each(function, *args):
         session.synchronize()
 
     calls(1)
-    count = max(1, int(1 / timeit.timeit(lambda: calls(10), number=1)))
+    count = max(1, int(0.5 / timeit.timeit(lambda: calls(10), number=1)))
     return sorted(timeit.repeat(lambda: calls(count), number=1))[2] / count
 
 seconds["step"] = each(step, feeds)
-if name not in LAYOUTS:  # it takes rows
-    seconds["evaluate"] = each(nf.Trainer(loss, nf.optim.Adam(), session=session).evaluate, arrays)
 seconds["run"] = each(session.run, loss, arrays)
+if name not in LAYOUTS:  # a trainer takes rows
+    trainer = nf.Trainer(loss, nf.optim.Adam(), session=session, quiet=True)
+    seconds["evaluate"] = each(trainer.evaluate, arrays)
+    batches = {"tiny": 2000, "mlp": 64, "odd": 64, "pinn": 64}.get(name, 4)
+    data = {x: np.concatenate([array] * batches)[:-1] for x, array in arrays.items()}
+    fit = lambda: trainer.fit(data, batch_size=len(given.x), epochs=2)
+    seconds["fit"] = sorted(timeit.repeat(fit, number=1, repeat=6)[1:])[2]
 print(json.dumps(seconds))
 """
 """It runs in either tree, so it uses only what both have."""
 
 
 def _seconds(tree, name, device):
-    """Of a step, to the first step with an empty cache, and of `evaluate` and `run` on a batch."""
+    """Of a step, to the first step with an empty cache, of `run` and `evaluate`, and of a fit."""
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-c", MEASURE, name, device]
         environment = os.environ | {"NBFLOW_CACHE": empty}
