@@ -116,7 +116,7 @@ RANGES = {
 }
 """The least and the most tokens, moves or atoms in each run of a job."""
 
-ON_A_CARD = {sentences: [(5, 500), (200, 511), (5, 1000), (5, 2000)]}
+ON_A_CARD = {sentences: [(5, 500), (200, 511), (500, 600), (300, 700), (5, 1000), (5, 2000)]}
 """Further runs, which would take a CPU several minutes."""
 
 OURS = SimpleNamespace(
