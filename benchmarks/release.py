@@ -1,4 +1,4 @@
-"""The small workloads' start, step, `run`, `evaluate` and `fit`, over the release's in git's history."""
+"""Small workloads' start, step, `run`, `evaluate` and `fit`, over the release's in git history."""
 
 import json
 import os

@@ -34,8 +34,10 @@ def test_a_fault_keeps_the_runs_before_it_and_none_after(session, good):
     assert session.run([position, total]) == [good, sum(range(good))]
 
 
-@pytest.mark.parametrize(("size", "times", "shares"), [(4, 300, 1), (4, 50, 0), (2**21, 300, 0)])
-def test_only_a_small_step_that_runs_often_is_loaded_twice(monkeypatch, size, times, shares):
+@pytest.mark.parametrize(
+    ("size", "times", "shares"), [(4, 300, 2), (4, 320, 1), (4, 50, 0), (2**21, 300, 0)]
+)
+def test_only_a_small_step_that_runs_often_is_loaded_again(monkeypatch, size, times, shares):
     session, w, loaded = nf.Session("cpu"), nf.variable(np.zeros(size, "float32")), []
     backend = session.devices[0].backend
     load = backend.load

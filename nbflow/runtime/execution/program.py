@@ -26,8 +26,9 @@ Tracer = Callable[[Task, Segment], Segment]
 _QUICK = 1e-4
 """The part of its longest segment that a device does in about the time of waking a thread."""
 
-_TOGETHER = 8
-"""How many runs of a small step share a launch. A device idles between two launches."""
+_TOGETHER = 64, 8
+"""How many runs of a small step share a launch. A device idles between two launches. A card has
+to record each of the runs, so it takes only the last number."""
 
 _FEW_TASKS = 64
 _OFTEN = 256
@@ -64,7 +65,8 @@ class Program:
         self.workspace = Workspace(plan, setup.devices)
         self._loader = Loader(setup, self.workspace.arrays)
         self.pieces: list[Piece] = []
-        self._unrolled: list[Piece] = []
+        self._shared: dict[int, list[Piece]] = {}
+        """The pieces that do so many runs."""
         try:
             self.workspace.allocate(state, scratch)
             self.pieces = self._load(setup, tracer)
@@ -73,7 +75,8 @@ class Program:
             raise
         one_quick_segment = bool(self._alone) and len(self.pieces) == 3 and quick
         few = len(plan.tasks) <= _FEW_TASKS and not any(task.bodies for task in plan.tasks)
-        self._may_unroll, self._repeats = one_quick_segment and few, 0
+        counts = _TOGETHER[-1:] if self.devices[0].backend.asynchronous else _TOGETHER
+        self._counts, self._repeats = counts if one_quick_segment and few else (), 0
 
     def runs_here(self) -> bool:
         """Whether the caller should `run` it: threads would gain nothing, and no job is ahead."""
@@ -91,15 +94,14 @@ class Program:
     def repeat(self, run: Run, times: int) -> None:
         """`run` several times, for the updates alone."""
         self._repeats += times
-        pays = self._repeats >= _OFTEN and times >= _TOGETHER
-        if self._may_unroll and pays and not self._unrolled:
-            runs = Repeat(self.names[0], (), _TOGETHER, [*self.plan.tasks, *self.plan.commits])
-            stage, once, finish = self.pieces
-            launch = self._launcher(self.devices[0], self._loader.load_run([runs]), last=True)
-            self._unrolled = [stage, once._replace(action=launch), finish]
-        shared, single = divmod(times, _TOGETHER) if self._unrolled else (0, times)
-        for pieces in [self._unrolled] * shared + [self.pieces] * single:
-            self.run(run, pieces)
+        for count in self._counts if self._repeats >= _OFTEN else ():
+            launches, times = divmod(times, count)
+            if launches and count not in self._shared:
+                self._shared[count] = self._load_runs(count)
+            for _ in range(launches):
+                self.run(run, self._shared[count])
+        for _ in range(times):
+            self.run(run)
 
     def wait(self) -> None:
         """Wait for the jobs on its devices."""
@@ -108,7 +110,7 @@ class Program:
     def unload(self) -> None:
         """Give the memory back now, whatever still refers to this program. It is not running."""
         _synchronize(self.devices)
-        self.pieces, self._unrolled = [], []
+        self.pieces, self._shared = [], {}
         self.workspace.free()
 
     def _load(self, setup: Setup, tracer: Tracer | None) -> list[Piece]:
@@ -144,6 +146,12 @@ class Program:
         elif waits or commits:
             finish = partial(_finish, self.workspace, self.devices, commits, waits)
         return [*pieces, Piece(first, tuple(range(len(pieces))), finish)]
+
+    def _load_runs(self, count: int) -> list[Piece]:
+        runs = Repeat(self.names[0], (), count, [*self.plan.tasks, *self.plan.commits])
+        stage, once, finish = self.pieces
+        launch = self._launcher(self.devices[0], self._loader.load_run([runs]), last=True)
+        return [stage, once._replace(action=launch), finish]
 
     def _launcher(self, device: Device, segment: Segment, *, last: bool) -> Callable[[Run], None]:
         return partial(_launch, device, segment, self.plan.checks, not (last and self._alone))
