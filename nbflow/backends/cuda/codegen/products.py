@@ -32,9 +32,12 @@ _SHARED_FROM = 2 * 10**7
 """Work. A smaller product would feel the 0.1 microseconds that calling shared code takes, and is
 slower as a `heavy` routine."""
 
-_LATER = 5
+_ACROSS_K = 5
 """A product whose first factor is loaded in packs across k, as in a dense layer's weight gradient,
 has to be so many times larger. It was timed to lose up to a microsecond below that."""
+
+_LATE_FROM = 10**7
+"""Work. The end of a smaller product would not hide the start of the next launch."""
 
 
 def print_product(kernel: Kernel, matrices: Matrices, multiprocessors: int) -> Routine:
@@ -49,7 +52,7 @@ def print_product(kernel: Kernel, matrices: Matrices, multiprocessors: int) -> R
     text.line(f"using Product = {product};")
     pitches = [_pitch(kernel, factor) for factor in matrices[1:3]]
     across_k = matrices.a.width > 1 and not matrices.a.along_k
-    heavy = kernel.work > _SHARED_FROM * (_LATER if across_k else 1)
+    heavy = kernel.work > _SHARED_FROM * (_ACROSS_K if across_k else 1)
     plain = heavy and all(pitches) and printer.int == "int"
     for test in kernel.padding:
         _leave_if_padding(printer, matrices, tile, test)
@@ -61,7 +64,7 @@ def print_product(kernel: Kernel, matrices: Matrices, multiprocessors: int) -> R
     blocks, shared_bytes = math.prod(tile.grid(matrices)), tile.shared_bytes(matrices.itemsize)
     routine = printer.finish("product", blocks, shared_bytes)
     template = Template("product", 3_500 + 20 * tile.unrolled)
-    late = heavy and blocks <= multiprocessors and not kernel.padding
+    late = kernel.work > _LATE_FROM and blocks <= multiprocessors and not kernel.padding
     callee = product if plain else ""
     return routine._replace(template=template, callee=callee, heavy=heavy, admits_late=late)
 
