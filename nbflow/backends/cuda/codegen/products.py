@@ -32,10 +32,6 @@ _SHARED_FROM = 2 * 10**7
 """Work. A smaller product would feel the 0.1 microseconds that calling shared code takes, and is
 slower as a `heavy` routine."""
 
-_ACROSS_K = 5
-"""A product whose first factor is loaded in packs across k, as in a dense layer's weight gradient,
-has to be so many times larger. It was timed to lose up to a microsecond below that."""
-
 _LATE_FROM = 10**7
 """Work. The end of a smaller product would not hide the start of the next launch."""
 
@@ -51,8 +47,7 @@ def print_product(kernel: Kernel, matrices: Matrices, multiprocessors: int) -> R
     product = instance("Tile", kind, *panels, tile.depth)
     text.line(f"using Product = {product};")
     pitches = [_pitch(kernel, factor) for factor in matrices[1:3]]
-    across_k = matrices.a.width > 1 and not matrices.a.along_k
-    heavy = kernel.work > _SHARED_FROM * (_ACROSS_K if across_k else 1)
+    heavy = _is_heavy(kernel, matrices.a)
     plain = heavy and all(pitches) and printer.int == "int"
     for test in kernel.padding:
         _leave_if_padding(printer, matrices, tile, test)
@@ -67,6 +62,17 @@ def print_product(kernel: Kernel, matrices: Matrices, multiprocessors: int) -> R
     late = kernel.work > _LATE_FROM and blocks <= multiprocessors and not kernel.padding
     callee = product if plain else ""
     return routine._replace(template=template, callee=callee, heavy=heavy, admits_late=late)
+
+
+def _is_heavy(kernel: Kernel, first: Factor) -> bool:
+    """A first factor that lies across k is that of a weight gradient, which runs beside others.
+
+    With packed loads or a trainer's checks, a small one was timed to be a microsecond slower
+    as a `heavy` routine.
+    """
+    checks = any(code.op == "require" for code in kernel.code)
+    later = not first.along_k and (first.width > 1 or checks)
+    return kernel.work > _SHARED_FROM * (5 if later else 1)
 
 
 def _locate_tile(printer: Printer, matrices: Matrices, tile: Tile) -> None:
