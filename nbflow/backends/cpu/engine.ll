@@ -51,9 +51,12 @@ fetch:
   %single = icmp eq i64 %chunks, 1
   br i1 %single, label %alone, label %shared
 alone:
-  %jump = call i1 @run_chunk(ptr %row, i64 0)
-  %target_at = getelementptr %Row, ptr %row, i32 0, i32 4
-  %target = load i64, ptr %target_at
+  %fields = load %Row, ptr %row
+  %function = extractvalue %Row %fields, 0
+  %args = extractvalue %Row %fields, 1
+  %tiles = extractvalue %Row %fields, 2
+  %target = extractvalue %Row %fields, 4
+  %jump = call i1 %function(ptr %args, i64 0, i64 %tiles, ptr %stop_at)
   %chosen = select i1 %jump, i64 %target, i64 %following
   br label %next
 shared:
@@ -64,7 +67,7 @@ done:
   ret void
 }
 
-define internal i1 @run_chunk(ptr %row, i64 %chunk) nounwind {
+define internal void @run_chunk(ptr %row, i64 %chunk) nounwind {
   %fields = load %Row, ptr %row
   %function = extractvalue %Row %fields, 0
   %args = extractvalue %Row %fields, 1
@@ -75,8 +78,8 @@ define internal i1 @run_chunk(ptr %row, i64 %chunk) nounwind {
   %begin = udiv i64 %before, %chunks
   %end = udiv i64 %through, %chunks
   %stop_at = extractvalue %Row %fields, 5
-  %jump = call i1 %function(ptr %args, i64 %begin, i64 %end, ptr %stop_at)
-  ret i1 %jump
+  call i1 %function(ptr %args, i64 %begin, i64 %end, ptr %stop_at)
+  ret void
 }
 
 define internal void @share(ptr %pool, ptr %row, i64 %chunks) nounwind {
@@ -124,7 +127,7 @@ mine:
   %chunk = select i1 %from_back, i64 %last, i64 %first
   %row_at = getelementptr i64, ptr %pool, i64 1
   %row = load ptr, ptr %row_at
-  call i1 @run_chunk(ptr %row, i64 %chunk)
+  call void @run_chunk(ptr %row, i64 %chunk)
   %finished_at = getelementptr %Line, ptr %pool, i64 1
   atomicrmw add ptr %finished_at, i64 1 release
   ret i1 true
