@@ -276,7 +276,7 @@ class Loop:
         took = time.perf_counter() - self._block_began
         if full or took > _BLOCK_SECONDS:
             fitting = int(self._block * _BLOCK_SECONDS / max(took, 1e-9))
-            self._source.block = self._affordable = max(1, min(fitting, 4 * self._block))
+            self._source.block = self._affordable = max(1, min(fitting, 4 * self._affordable))
         if not draw_first:
             self.reporter.tick()
         self._block_began = time.perf_counter()

@@ -55,8 +55,9 @@ class StepLog:
 
     def expect(self, steps: range, batch_size: int) -> None:
         """Note the batch size of steps that are about to be launched."""
-        for number in steps:
-            self._sizes[number % self.ring] = batch_size
+        first = steps.start % self.ring
+        end = first + len(steps)
+        self._sizes[first:end] = self._sizes[: max(0, end - self.ring)] = batch_size
 
     def updates(self, values: Sequence[Tensor]) -> dict[Variable, Tensor]:
         """The updates that make a step count itself and log `values`."""
