@@ -13,7 +13,7 @@ import numpy as np
 from nbflow.compiler.sizes import sizes_among
 from nbflow.ir import scalar
 from nbflow.ir.dims import Size
-from nbflow.ir.graph import Kind, Node, Value
+from nbflow.ir.graph import Function, Kind, Node, Value
 from nbflow.ir.index import Index, Position
 from nbflow.ir.scalar import Operand, Scalar
 from nbflow.ir.traversal import ordered, rebuild, rewrite
@@ -109,12 +109,27 @@ class TrueSizes:
         def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
             if node in masks and node.inputs[0] in stored:
                 return inputs[:1]
+            if stacks := stored.intersection(_whole_stacks(node)):
+                outputs = self._zeroing_rows(node, inputs, stacks)
+            else:
+                outputs = rebuild(node, inputs)
+            late = stored.intersection(node.outputs) - stacks
             return [
-                self._labelled(self.masked(new, 0), old) if old in stored else new
-                for old, new in zip(node.outputs, rebuild(node, inputs), strict=True)
+                self._labelled(self.masked(new, 0), old) if old in late else new
+                for old, new in zip(node.outputs, outputs, strict=True)
             ]
 
         return rewrite(results, rule)
+
+    def _zeroing_rows(
+        self, scan: Node, inputs: tuple[Value, ...], stacks: set[Value]
+    ) -> Sequence[Value]:
+        """A padded scan that masks each row of `stacks` as it computes it, which saves a pass."""
+        parameters, results = scan.attrs["body"]
+        inner = TrueSizes(parameters[-1], self.places)
+        pairs = zip(scan.outputs, results, strict=True)
+        rows = inner.shared([inner.zeroed(row) if y in stacks else row for y, row in pairs])
+        return rebuild(scan, inputs, {**scan.attrs, "body": Function(parameters, tuple(rows))})
 
     @staticmethod
     def _labelled(new: Value, old: Value) -> Value:
@@ -124,6 +139,12 @@ class TrueSizes:
     def _along(self, x: Value, axes: Iterable[int]) -> Along:
         dynamic = (axis for axis in axes if isinstance(x.shape[axis], Size))
         return tuple((axis, self.place(cast(Size, x.shape[axis]))) for axis in dynamic)
+
+
+def _whole_stacks(node: Node) -> Sequence[Value]:
+    """The stacks of a scan that visits all their rows."""
+    whole = node.op.kind is Kind.SCAN and "stop" not in node.attrs
+    return node.outputs[node.attrs["carries"] :] if whole else ()
 
 
 def _padding(x: Value) -> Counter[Size]:
