@@ -202,7 +202,9 @@ def _candidates(kernel: Kernel, processor: Processor) -> Iterator[Tiling]:
         if kernel.product is None:
             # Copies hide a reduction's latency and the cost of looping, but take time to compile.
             single_loop = len(kernel.phases) <= 2
-            yield Tiling(axis, lanes, max(1, min(most, 48 // size)) if single_loop else 1)
+            # A sum down the columns should use the whole of each cache line that it visits.
+            line = CACHE_LINE // processor.vector_bytes if kernel.inner else 1
+            yield Tiling(axis, lanes, min(most, max(line, 48 // size)) if single_loop else 1)
             continue
         for vectors in range(1, most + 1):
             yield Tiling(axis, lanes, vectors)
