@@ -17,7 +17,7 @@ from nbflow.backends.cpu.accesses import Place, Point, any_lane, index_value, re
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.primitives import compute, primitive
 from nbflow.backends.cpu.skipping import padding_tests
-from nbflow.backends.cpu.tiling import Tiling, prefetch_distance, tile_order
+from nbflow.backends.cpu.tiling import Tiling, epilogue_tiling, prefetch_distance, tile_order
 from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
 from nbflow.ir.index import Axis, Index
@@ -285,7 +285,7 @@ class _Printer:
 
     def _epilogue(self, corner: Point, product: Scalar, products: list[Reg]) -> None:
         """What follows a product, as a loop over the tile, so that it is compiled only once."""
-        text, tiling = self.text, self.tiling
+        text, tiling = self.text, epilogue_tiling(self.kernel, self.tiling)
         like = products[0]
         spilled = text.stack_array(like.type, len(products))
         for number, register in enumerate(products):
@@ -294,7 +294,10 @@ class _Printer:
         # Otherwise the constants of the code below stay in registers that the product needs.
         text.free_registers()
         codes = in_order(self.kernel.stores, lambda code: () if code is product else code.args)
-        last_vector = literal(self._vector_offsets()[-1])
+        last_vector = literal(max(0, tiling.span(tiling.axis) - tiling.lanes))
+        if tiling != self.tiling:
+            like = like._replace(lanes=tiling.lanes)
+            corner = corner._replace(lanes=tiling.lanes, valid=tiling.lanes)
 
         def moved(point: Point, axis: Axis, by: Reg) -> Point:
             if axis not in point.at:
@@ -306,7 +309,8 @@ class _Printer:
             def column(at_column: Reg, _: list[Reg]) -> list[Reg]:
                 number = compute(text, lambda r, c: r * tiling.vectors + c, at_row, at_column)
                 slot = text.pure(f"getelementptr {like.type}, ptr {spilled}, {number}")
-                known = {product: like._replace(text=text.fresh(f"load {like.type}, ptr {slot}"))}
+                loaded = text.fresh(f"load {like.type}, ptr {slot}, align {like.dtype.itemsize}")
+                known = {product: like._replace(text=loaded)}
                 offset = compute(text, lambda c: c * tiling.lanes, at_column)
                 offset = compute(text, scalar.minimum, offset, last_vector)
                 point = moved(moved(corner, tiling.unrolled, at_row), tiling.axis, offset)

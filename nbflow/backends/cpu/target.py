@@ -14,6 +14,7 @@ from nbflow.compiler.kernels.loops import LARGE
 from nbflow.compiler.kernels.splitting import restricted, split_epilogue, split_reduction
 from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Launch, Repeat, Task
+from nbflow.ir.scalar import Scalar
 
 _LONGEST_REDUCTION = 2048
 """Operands of a longer one would leave the second-level cache, and its sum would round badly."""
@@ -67,6 +68,8 @@ class CpuTarget(Target):
         if parts and self._processor.vector_bytes >= 64:  # its wider tiles need no copy then
             return _split(task, parts)
         launches = packed(task, self._processor)
+        if len(launches) > 1 and min(map(_nbytes, task.kernel.factors)) <= CACHED_BYTES:
+            parts = 0  # the panels of the other factor stream past it
         return [_along_lines(part) for launch in launches for part in _split(launch, parts)]
 
     def _in_loop(self, task: Task, times: int, changing: set[Buffer]) -> Sequence[Task]:
@@ -76,6 +79,10 @@ class CpuTarget(Target):
         parts = packed(task, self._processor, times)
         copies = (part for part in parts if part.kernel.product is None)
         return parts if all(changing.isdisjoint(copy.reads) for copy in copies) else [task]
+
+
+def _nbytes(factor: Scalar) -> int:
+    return factor.payload.buffer.nbytes
 
 
 def _along_lines(launch: Launch) -> Launch:

@@ -42,6 +42,12 @@ _AHEAD = 16
 
 _SET_BYTES, _WAYS = 4096, 7
 
+_BAND = 16
+"""Rows that a copy reads side by side."""
+
+_LONG_FORMULA = 6
+"""Slots of arithmetic for each slot of memory."""
+
 CACHED_BYTES = 512 * 1024
 """What a core can count on finding in its second-level cache."""
 
@@ -90,11 +96,15 @@ def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:
 
     Row by row, a product reads the whole of its column factor for each tile of rows. If that is
     too large for the cache, it goes through all the rows for one block of columns at a time.
+    A copy into panels takes a band of rows at a time, so that it reads each row from end to end.
     """
 
     def loops(axes: Iterable[Axis]) -> list[tuple[Axis, int]]:
         return [(axis, tiling.steps((axis,))) for axis in axes]
 
+    if _copies_into_panels(kernel, tiling):
+        *slow, panel, row, column = loops(kernel.outer)
+        return [*slow, (row[0], row[1] // _BAND), panel, (row[0], _BAND), column]
     if kernel.product is None or tiling.unrolled == NO_AXIS:
         return loops(kernel.outer)
     factors = sorted(kernel.factors, key=lambda code: tiling.axis not in kernel.varies[code])
@@ -114,6 +124,27 @@ def tile_order(kernel: Kernel, tiling: Tiling) -> list[tuple[Axis, int]]:
         within.insert(0, (axis, near))
         room = room // near if near == iterations else 0
     return [*loops(batch), *blocks, *loops(rows), *within]
+
+
+def _copies_into_panels(kernel: Kernel, tiling: Tiling) -> bool:
+    if len(kernel.code) != 2 or not kernel.loads or kernel.inner or len(kernel.outer) < 3:
+        return False
+    (*_, panel, row, column), source = kernel.outer, kernel.loads[0].payload.address
+    across = 0 < step(source, panel) < step(source, row)
+    return across and column == tiling.axis and row.size % _BAND == 0
+
+
+def epilogue_tiling(kernel: Kernel, tiling: Tiling) -> Tiling:
+    """The same tile, for what follows a product. Long formulas take narrow vectors in pairs.
+
+    Each step of a formula waits for the one before, and the other vector fills that time.
+    """
+    assert kernel.product is not None
+    lanes, (memory, arithmetic) = 2 * tiling.lanes, _slots(kernel, tiling, kernel.phases[-1].once)
+    fit = tiling.vectors % 2 == 0 and tiling.span(tiling.axis) % lanes == 0
+    narrow = lanes * kernel.product.dtype.itemsize <= CACHE_LINE
+    paired = fit and narrow and arithmetic > _LONG_FORMULA * memory
+    return tiling._replace(lanes=lanes, vectors=tiling.vectors // 2) if paired else tiling
 
 
 def cost(kernel: Kernel, tiling: Tiling) -> float:
