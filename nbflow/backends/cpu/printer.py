@@ -15,9 +15,10 @@ from collections.abc import Callable, Sequence
 
 from nbflow.backends.cpu.accesses import Place, Point, any_lane, index_value, require
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
+from nbflow.backends.cpu.prefetching import prefetch_distance, prefetched_for_epilogue
 from nbflow.backends.cpu.primitives import compute, primitive
 from nbflow.backends.cpu.skipping import padding_tests
-from nbflow.backends.cpu.tiling import Tiling, epilogue_tiling, prefetch_distance, tile_order
+from nbflow.backends.cpu.tiling import Tiling, epilogue_tiling, tile_order
 from nbflow.compiler.kernels.kernel import Kernel, guard_of, in_order, neutral, offset_of
 from nbflow.ir import scalar
 from nbflow.ir.index import Axis, Index
@@ -73,6 +74,7 @@ class _Printer:
         self.kernel, self.tiling, self.text = kernel, tiling, FunctionText()
         self._bases = {b: self.text.argument(number) for number, b in enumerate(kernel.buffers)}
         self._tests = padding_tests(kernel)
+        self._awaited = prefetched_for_epilogue(kernel, tiling)
         self._keepable = _worth_keeping(kernel, tiling)
         self._kept: dict[Scalar, tuple[str, Reg]] = {}
         """The stack array of each that an earlier loop has filled, and a register of its type."""
@@ -87,6 +89,8 @@ class _Printer:
             for row in range(tiling.rows)
             for offset in self._vector_offsets()
         ]
+        for code, point in itertools.product(self._awaited, points[:: tiling.vectors]):
+            self._prefetch(code, point, 0)
         values: list[Values] = [{} for _ in points]
         for once, loop in self.kernel.phases:
             product = self.kernel.product
@@ -164,7 +168,7 @@ class _Printer:
         def iteration(moved: list[Point], totals: list[Reg]) -> list[Reg]:
             results, old = [], iter(totals)
             for (code, by), point in itertools.product(ahead.items(), moved[: tiling.vectors]):
-                Place(text, self._bases[code.payload.buffer], code, point, None).prefetch(by)
+                self._prefetch(code, point, by)
             for point, row in zip(moved, values, strict=True):
                 known = dict(row)
                 for code, (array, like) in kept.items():
@@ -195,6 +199,9 @@ class _Printer:
         totals = nest()
         for (known, code), total in zip(itertools.product(values, reductions), totals, strict=True):
             known[code] = self._across_lanes(code, total) if across else total
+
+    def _prefetch(self, code: Scalar, point: Point, ahead: int) -> None:
+        Place(self.text, self._bases[code.payload.buffer], code, point, None).prefetch(ahead)
 
     def _keep(self, code: Scalar, value: Reg, point: Point) -> None:
         if code not in self._kept:

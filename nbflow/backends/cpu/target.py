@@ -21,6 +21,9 @@ _LONGEST_REDUCTION = 2048
 
 _MOST_PARTS = 2048
 
+_FEW_CORES, _FEW_ROWS = 4, 256
+"""A batch is summed in up to so many stretches of so many rows, even if it fits one cache."""
+
 _SHORT = 16
 """A shorter axis, such as a filter's taps, would leave vectors half empty."""
 
@@ -110,8 +113,9 @@ def _split(launch: Launch, least: int = 1) -> list[Launch]:
 def _parts_in_cache(kernel: Kernel) -> int:
     """For a dense layer's weight gradient, so many stretches that each stays in the cache.
 
-    Both of its factors are read a row at a time. It is 0 for any other kernel, or if the partial
-    results would not be small beside the factors.
+    Both of its factors are read a row at a time, and a core then sums the rows that it has just
+    computed. It is 0 for any other kernel, or if the partial results would not be small beside the
+    factors.
     """
     product = kernel.product
     if product is None or any(x.op != "load" for x in kernel.factors):
@@ -119,7 +123,7 @@ def _parts_in_cache(kernel: Kernel) -> int:
     factors = [factor.payload for factor in kernel.factors]
     by_row = all(any(x.address.stride(axis) == 1 for axis in kernel.outer) for x in factors)
     largest = max((x.buffer for x in factors), key=lambda buffer: buffer.size)
-    parts = -(-largest.nbytes // CACHED_BYTES)
+    parts = max(-(-largest.nbytes // CACHED_BYTES), min(_FEW_CORES, kernel.width // _FEW_ROWS))
     small = max(parts, 3) <= largest.size // kernel.rows // 2
     return parts if by_row and small and len(kernel.outer) == 2 else 0
 

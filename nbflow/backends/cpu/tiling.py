@@ -37,9 +37,6 @@ _ADD_LATENCY, _FMA_LATENCY = 8, 10
 _NEW_LINE = 4
 _ACROSS_LANES = 24
 
-_AHEAD = 16
-"""Iterations, which together take about as long as a load from memory."""
-
 _SET_BYTES, _WAYS = 4096, 7
 
 _BAND = 16
@@ -163,20 +160,6 @@ def cost(kernel: Kernel, tiling: Tiling) -> float:
             total += busy * tiling.steps(kernel.inner)
             total += _ACROSS_LANES * reductions * tiling.rows * (tiling.axis in kernel.inner)
     return (total + 4 * len(kernel.outer)) * tiling.steps(kernel.outer)
-
-
-def prefetch_distance(kernel: Kernel, tiling: Tiling, code: Scalar) -> int:
-    """How many elements ahead to prefetch for a load in the inner loop, or 0.
-
-    In a sum over the rows of a wide matrix each load is on a new page, which is not foreseen.
-    """
-    if code.op != "load" or offset_of(code) is not None:
-        return 0
-    (buffer, address), axis = code.payload, kernel.inner[-1]
-    gap = address.stride(axis) or 0
-    far = gap * code.dtype.itemsize >= PAGE_PART and address.stride(tiling.axis) == 1
-    large = buffer.nbytes > 2 * CACHED_BYTES and axis.size > 4 * _AHEAD
-    return gap * _AHEAD if far and large else 0
 
 
 def _slots(kernel: Kernel, tiling: Tiling, codes: list[Scalar]) -> tuple[float, float]:
