@@ -26,6 +26,8 @@ class Target:
     slack = 0
     """See `plan_memory`."""
 
+    in_place_from = 1 << 17
+    """Elements. A smaller update stays in the cache until it is copied into its variable."""
     borrows_from: float = math.inf
     """The bytes from which kernels read a feed in the caller's array, and not in a copy."""
 

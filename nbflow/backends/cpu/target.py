@@ -10,7 +10,6 @@ from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.cpu.tiling import CACHED_BYTES, lanes_for
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.kernels.kernel import Kernel
-from nbflow.compiler.kernels.loops import LARGE
 from nbflow.compiler.kernels.splitting import restricted, split_epilogue, split_reduction
 from nbflow.compiler.target import Target
 from nbflow.compiler.tasks import Launch, Repeat, Task
@@ -32,6 +31,7 @@ _LONGEST_SUM, _MOST_PARTIALS = 1 << 13, 1 << 22
 
 
 class CpuTarget(Target):
+    in_place_from = 40_000
     borrows_from = 64 << 10
 
     def __init__(self, processor: Processor) -> None:
@@ -40,7 +40,7 @@ class CpuTarget(Target):
     def split_product(self, launch: Launch) -> Sequence[Task]:
         """A large variable is better updated in one sweep, and in place, than tile by tile."""
         kernel = launch.kernel
-        if kernel.product is None or kernel.rows < LARGE // 2:
+        if kernel.product is None or kernel.rows < self.in_place_from:
             return [launch]
         factors = {code.payload.buffer for code in kernel.factors if code.op == "load"}
         if not any(

@@ -19,9 +19,6 @@ from nbflow.ir.index import ZERO
 from nbflow.ir.scalar import Scalar
 from nbflow.ir.types import FLOAT32
 
-_LARGE = 1 << 17
-"""Elements. A smaller update stays in the cache until it is copied."""
-
 
 def update_in_place(
     tasks: list[Task],
@@ -40,7 +37,7 @@ def update_in_place(
     for task in tasks:
         variables = staged.get(task.device, {})
         only_staged = all(buffer in variables and users[buffer] == 2 for buffer in task.writes)
-        if isinstance(task, Launch) and only_staged and _pays(task):
+        if isinstance(task, Launch) and only_staged and _pays(task, targets[task.device]):
             kernel = _writing(task.kernel, variables)
             parts = targets[task.device].in_commit(dataclasses.replace(task, kernel=kernel))
             if parts and _is_safe(kernel, committed):
@@ -55,10 +52,10 @@ def update_in_place(
     return rest
 
 
-def _pays(launch: Launch) -> bool:
+def _pays(launch: Launch, target: Target) -> bool:
     """Its operands have to stay until the commit, so they must be no larger than its results."""
     operands = sum(b.nbytes for b in launch.reads if b.role == "temporary" and b.size > 1)
-    plain = not launch.kernel.inner and launch.kernel.rows >= _LARGE
+    plain = not launch.kernel.inner and launch.kernel.rows >= target.in_place_from
     return plain and operands <= sum(buffer.nbytes for buffer in launch.writes)
 
 
