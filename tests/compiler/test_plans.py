@@ -47,6 +47,16 @@ def test_a_value_crosses_to_a_device_once_however_many_read_it_there():
     assert all(buffer.device == task.device for task in local for buffer in task.reads)
 
 
+def test_a_device_begins_its_share_of_a_sum_without_the_others():
+    x, y = nf.placeholder((64, 8)), nf.placeholder((64, 8))
+    with nf.device("cpu:1"):
+        theirs = y.T @ y, nf.sum(y, axis=0)
+    totals = x.T @ x + theirs[0], nf.sum(x, axis=0) + theirs[1]
+    tasks = [t for t in plan_of(*totals, devices=("cpu:0", "cpu:1")).tasks if t.device == "cpu:0"]
+    arrival = next(at for at, task in enumerate(tasks) if isinstance(task, Transfer))
+    assert [bool(task.kernel.inner) for task in tasks[:arrival]] == [True, True]
+
+
 def test_work_that_is_the_same_at_every_turn_leaves_the_loop():
     w, xs = nf.placeholder((4, 4)), nf.placeholder((9, 4))
     last, _ = nf.scan(lambda h, x: (h @ nf.exp(w) + x, None), nf.zeros(4), xs)

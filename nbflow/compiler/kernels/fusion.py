@@ -203,6 +203,17 @@ def fuse(
     widths = _row_widths(work)
     placed: set[Node] = set()
 
+    def awaits(node: Node) -> bool:
+        """Whether it reads what another device computes."""
+        computed = (x.node for x in sources[node] if x.node.op.kind is not Kind.INPUT)
+        return any(device_of(other) != device_of(node) for other in computed)
+
+    def may_join(producer: Node, consumer: Node) -> bool:
+        """A device's share of a sum stays apart, or it would wait for the others' to begin."""
+        if producer.op.kind not in _FUSIBLE or device_of(producer) != device_of(consumer):
+            return False
+        return producer.op.kind not in _REDUCING or not awaits(consumer) or awaits(producer)
+
     def grow(root: Node) -> Group:
         group, inside = Group(root), Counter[Value]()
         candidates, progress = [root], True
@@ -219,12 +230,8 @@ def fuse(
                 placed.add(node)
                 inside.update(sources[node])
                 waiting.subtract(sources[node])
-                candidates += [
-                    x.node
-                    for x in sources[node]
-                    if not waiting[x] and x.node.op.kind in _FUSIBLE
-                    if device_of(x.node) == device_of(root)
-                ]
+                ready = (x.node for x in sources[node] if not waiting[x])
+                candidates += [producer for producer in ready if may_join(producer, node)]
             candidates = refused
         return group
 
