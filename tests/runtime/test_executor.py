@@ -59,6 +59,19 @@ def test_a_tensor_is_sent_once_however_many_read_it(two, devices):
     assert two.run(results, {x: [0, 0, 0]})[:2] == [3, 1]
 
 
+def test_transfers_between_cpu_devices_are_part_of_a_native_call():
+    def pieces(count):
+        parts = [nf.variable([float(n)]) for n in range(count)]
+        with nf.device("cpu:1"):
+            total = sum(parts[1:], parts[0])
+        with nf.Session("cpu", split("cpu", 16, 16)) as session:
+            step = session.compile(total)
+            assert step() == sum(range(count))
+            return len(step.prepare({})[0].pieces)
+
+    assert pieces(12) == pieces(2)
+
+
 @pytest.mark.parametrize("remote_first", [False, True])
 def test_ready_nodes_on_two_devices_run_at_the_same_time(two, devices, remote_first):
     both = threading.Barrier(2, timeout=PATIENCE)

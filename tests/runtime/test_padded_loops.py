@@ -1,10 +1,11 @@
-"""A loop over a padded dim runs its true iterations only, however a device drives it."""
+"""A padded loop runs its true iterations only, and masks its rows, however a device drives it."""
 
 import numpy as np
 import pytest
 
 import nbflow as nf
 from nbflow.backends.cuda import target
+from nbflow.compiler.padding.masks import mask_op
 
 ON_A_CARD = [pytest.param("gpu", unrolled, marks=pytest.mark.gpu) for unrolled in (True, False)]
 
@@ -41,6 +42,22 @@ def test_a_short_batch_shares_the_plan_of_a_loop_over_examples(session, compiled
         for mine, theirs in zip(step({x: rows(n, 3)}), reference({x: rows(n, 3)}), strict=True):
             np.testing.assert_allclose(mine, theirs, rtol=1e-4, atol=1e-5, strict=True)
     assert compiled == [(16, 3)]
+
+
+def test_a_loop_over_time_masks_a_short_batch_in_its_own_kernels(session, compiled):
+    x, w = nf.placeholder((5, "batch", 3)), nf.variable(rows(3, 3))
+    first = nf.zeros((x.shape[1], 3))
+    last, (before, after) = nf.scan(lambda h, r: (new := nf.tanh(r + h @ w), (h, new)), first, x)
+    fetches = [last, before, after, *nf.grad(nf.mean(after @ w * before), [w, x])]
+    step, reference = (each.compile(fetches) for each in (session, nf.Session("reference")))
+    step({x: np.full((5, 16, 3), np.nan)})
+    for n in 7, 16, 7:
+        feeds = {x: rows(5, n, 3)}
+        for mine, theirs in zip(step(feeds), reference(feeds), strict=True):
+            np.testing.assert_allclose(mine, theirs, rtol=1e-4, atol=1e-5, strict=True)
+    assert compiled == [(5, 16, 3)]
+    nodes = [node for task in step.prepare(feeds)[0].plan.tasks for node in task.nodes]
+    assert {node.inputs[0].node.op.name for node in nodes if node.op is mask_op} == {"multiply"}
 
 
 @pytest.mark.parametrize("reverse", [False, True])

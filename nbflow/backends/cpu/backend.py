@@ -13,7 +13,7 @@ from nbflow.backends.host_memory import HostMemory
 from nbflow.backends.protocol import Segment
 from nbflow.compiler.buffers import Buffer
 from nbflow.compiler.target import Target
-from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, Repeat, Scatter, Task
+from nbflow.compiler.tasks import Branch, Commit, Copy, Launch, Repeat, Scatter, Task, Transfer
 from nbflow.ir.types import Array
 
 _CHUNK_SLOTS = 12_000
@@ -35,6 +35,8 @@ class CpuBackend(HostMemory):
         self.target: Target = CpuTarget(self._processor)
 
     def runs(self, task: Task) -> bool:
+        if isinstance(task, Transfer):
+            return all(source.device.startswith("cpu") for source in task.sources)
         # A `While` is left to the runtime, so that one that never ends can be interrupted.
         native = type(task) in (Launch, Scatter, Copy, Commit, Repeat, Branch)
         return native and all(map(self.runs, task.children))
