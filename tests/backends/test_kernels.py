@@ -37,6 +37,15 @@ def test_a_product_and_its_gradients(compiled, m, k, n, dtype):
         np.testing.assert_array_equal(result, exact)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("columns", [8, 12, 16, 24, 37, 512])
+def test_a_long_formula_after_a_product(compiled, columns, dtype):
+    arrays = numbers(67, 9) / 8, numbers(9, columns) / 8, numbers(columns), numbers(67, 1)
+    a, b, bias, scale = (nf.variable(array, dtype) for array in arrays)
+    y = nf.sigmoid(nf.tanh(a @ b + bias) * scale + nf.arange(columns, dtype=dtype) / columns)
+    np.testing.assert_allclose(compiled.run(y), nf.Session("reference").run(y), rtol=1e-5)
+
+
 def test_a_product_whose_two_factors_are_packed(compiled):
     first, second = numbers(300, 512), numbers(300, 768)
     a, b = nf.placeholder(first.shape), nf.placeholder(second.shape)
@@ -45,7 +54,16 @@ def test_a_product_whose_two_factors_are_packed(compiled):
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(700, 650, 530), (3001, 100, 500), (1100, 128, 128), (700, 600, 530), (1030, 1024, 1000)],
+    [
+        (700, 650, 530),
+        (3001, 100, 500),
+        (1100, 128, 128),
+        (700, 600, 530),
+        (1030, 1024, 1000),
+        (1024, 128, 512),
+        (1024, 32, 32),
+        (519, 17, 33),
+    ],
 )
 def test_a_weight_gradient_with_packed_rows_or_in_stretches(compiled, rows, inputs, outputs):
     first, second = numbers(rows, inputs), numbers(rows, outputs)
