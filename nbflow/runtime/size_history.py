@@ -195,14 +195,18 @@ class FitHistory(SizeHistory):
         """
         self.usual |= {name: n for name, n in earlier.usual.items() if name not in self._rows}
         self.varied = earlier.varied.difference(self._rows)
-        self.count_on(earlier)
         self._exact, self.too_large, self._follows = earlier._exact, earlier.too_large, True
-        if self._state() == earlier._state():
-            self.version = earlier.version
+        self.count_on(earlier)
+        self.share_routes(earlier)
 
     def count_on(self, earlier: FitHistory) -> None:
         """Take over the counts of padded runs."""
         self.calls, self._repeats, self._streak = earlier.calls, earlier._repeats, earlier._streak
+
+    def share_routes(self, earlier: FitHistory) -> None:
+        """Keep what was decided for `earlier`, if this history would decide the same."""
+        if self._state() == earlier._state():
+            self.version = earlier.version
 
     def borrow(self, bounds: Sizes, roomy: Sizes, waste: Callable[[Sizes], float]) -> None:
         return None
@@ -214,7 +218,7 @@ class FitHistory(SizeHistory):
             self.repeated = True
 
     def _state(self) -> object:
-        return self.batch, self.usual, self._short, self.varied
+        return self.batch, self.usual, self._short, self.varied, self._exact, self.too_large
 
     def _names(self) -> list[str]:
         return _symbols(dim for x in self._fed for dim in x.shape)

@@ -107,6 +107,7 @@ class Loop:
                 if not any(isinstance(source, OnDevice) for source in self._cache.sources.values()):
                     raise
                 self._cache.close(keep=False)
+            self._collect()
             return self._train(copy=False)  # the step may fit once the data is off the device
         except NonFiniteError as abort:
             if hasattr(abort, "step") or not self._cache.sources:  # from elsewhere, in a callback
@@ -130,7 +131,8 @@ class Loop:
         watched = inputs.validation is not None or hooked or self._training.tally
         regular, single = position.plan.rows or inputs.data is None, self._source.length == 1
         position.runs_on = bool(regular and not watched and (single or not self._on_step))
-        self._collect()  # a pass may have been taken, and then cut off before its record
+        if position.runs_on and position.step > position.pass_start:
+            self._collect()  # a pass may have been taken, and then cut off before its record
         self._tell_of_epoch()
         while not position.is_complete and self._may_go_on():
             if position.is_complete:  # its total was lowered during a pause

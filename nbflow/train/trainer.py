@@ -184,12 +184,14 @@ class Trainer:
             plan = arguments.new_plan(
                 inputs, epochs, steps, size, bool(shuffle), self.seed, accumulate
             )
-            self.collect()
             if self.position is None:
                 self._prepare_first_fit()
-            history = (
-                self.history.copy() if self.position else self.history
-            )  # the last fit keeps its
+            elif self.position.ended:
+                self.session.synchronize()  # the error of another step is not this fit's
+            else:
+                self.collect()
+            # The last fit keeps its own history.
+            history = self.history.copy() if self.position else self.history
             position = Position.at_start(plan, history, self.position)
             if self.position:
                 batches = inputs.data.length if isinstance(inputs.data, Batches) else None

@@ -18,7 +18,7 @@ from nbflow.ir.types import Array
 
 _PIECE, _THREADS = 4 << 20, 8
 
-LARGE = _PIECE * _THREADS
+LARGE = 4 * _PIECE
 """Bytes from which this pays."""
 
 _in_use = threading.Lock()
@@ -34,7 +34,7 @@ def upload_in_pieces(data: Array, send: Callable[[int, Array], None]) -> None:
     flat = data.reshape(-1).view(np.uint8)
 
     def lane(number: int, own: Array) -> None:
-        for offset in range(number * _PIECE, flat.size, LARGE):
+        for offset in range(number * _PIECE, flat.size, _PIECE * _THREADS):
             piece = own[: flat.size - offset]
             piece[:] = flat[offset : offset + _PIECE]
             send(offset, piece)

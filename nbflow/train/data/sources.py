@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -18,7 +19,7 @@ from nbflow.ir import origin
 from nbflow.ir.graph import Value
 from nbflow.ir.messages import name_of
 from nbflow.ir.traversal import RewriteRule, rebuild, rewrite
-from nbflow.ir.types import INT64, Array
+from nbflow.ir.types import INT64, Array, DType
 from nbflow.ops.core.tensor import Tensor, Variable
 from nbflow.ops.shapes.gather_scatter import gather_op
 from nbflow.ops.shapes.slicing import slice_along
@@ -245,10 +246,7 @@ class OnDevice(Source):
 
     def _sized(self, size: int) -> Batch:
         """The graph no longer reads the fed tensors. These feeds only give their dims a size."""
-        shapes = {
-            x: np.broadcast_to(np.zeros((), x.dtype), (size, *store.shape[1:]))
-            for x, store in self._stores.items()
-        }
+        shapes = {x: _blank((size, *data.shape[1:]), x.dtype) for x, data in self._stores.items()}
         return Batch(size, self.whole | shapes)
 
 
@@ -356,6 +354,12 @@ def drop_idle(session: Session) -> None:
     """Free the copies that earlier fits have left on this session's devices."""
     for source in [source for source in _idle if source.session is session]:
         source.close(keep=False)
+
+
+@functools.lru_cache(64)
+def _blank(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _on_host(session: Session, x: Tensor, data: Any, rows: Array | slice = slice(None)) -> Array:

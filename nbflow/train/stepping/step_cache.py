@@ -50,6 +50,7 @@ class StepCache:
         self._built: dict[Hashable, Any] = {}
         self._fetches = RunCache[Sequence[Tensor]]()
         """For fetches that are built again and again, the equal ones that have a step."""
+        self._sizes = FitHistory((), short=False)
         self._settings: list[dict[str, Any]] = []
         self._tally: Tally | dict[str, Array] = {}
         """That of the step in use, or else what a checkpoint held."""
@@ -80,7 +81,8 @@ class StepCache:
                     )
         source = self.sources["data"]
         fed = sorted(source.batched, key=lambda x: x.node.serial) or self.objective.inputs(whole)
-        self._sizes = source.sizes(fed, at.saved_sizes())
+        earlier, self._sizes = self._sizes, source.sizes(fed, at.saved_sizes())
+        self._sizes.share_routes(earlier)
         if isinstance(at.sizes, FitHistory):
             self._sizes.count_on(at.sizes)
         at.sizes = self._sizes
