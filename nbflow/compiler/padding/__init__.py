@@ -6,7 +6,7 @@ feed. Shapes keep their symbols, so the compiler takes the new graph like any ot
 for sizes. The idea is that of XLA's dynamic padder.
 
 Most ops need no change. Those that look along a dynamic axis get a mask (`masks.py`), those that
-place elements by a dynamic size become gathers (`rearranging.py`), loops skip their padding
+place elements by a dynamic size become gathers (`rearranging.py`), loops stop at their true length
 (`control.py`), and NumPy code never sees it (`host.py`). An op with no rule pins its dims: they
 cannot be padded. `skipping.py` tells a device what it need not compute. `bounds.py` picks the
 bounds, and weighs the time of one more compilation against that of the wasted work

@@ -1,4 +1,4 @@
-"""Several fetches come back together, whatever their sizes and types."""
+"""Feeds arrive whole, and several fetches come back together, whatever their sizes and types."""
 
 import numpy as np
 import pytest
@@ -17,3 +17,9 @@ def test_fetches_of_odd_sizes_are_whole_and_outlast_the_next_run(session, length
         for array, right in zip(found, wanted, strict=True):
             np.testing.assert_array_equal(array, right, strict=True)
             assert array.flags.aligned and array.flags.writeable
+
+
+@pytest.mark.parametrize("length", [(4 << 20) - 1, 4 << 20, (5 << 20) + 3, (9 << 20) + 1])
+def test_a_feed_that_a_card_gets_in_pieces_is_whole(session, length):
+    x, numbers = nf.placeholder((length,), "int32"), np.arange(length, dtype="int32")
+    np.testing.assert_array_equal(session.run(x + 1, {x: numbers}), numbers + 1)
