@@ -159,6 +159,15 @@ def test_workers_end_with_their_pool():
         thread.join()
 
 
+def test_one_thread_runs_all_long_tables_and_ends_with_its_pool():
+    pool, runners = engine.Pool(1), []
+    for _ in range(3):
+        pool.run_stoppably(lambda: runners.append(threading.current_thread()))
+    assert runners == [runners[0]] * 3 and runners[0] in workers()
+    del pool
+    runners[0].join()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_compiles_and_has_its_own_workers():

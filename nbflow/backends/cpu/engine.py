@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from importlib import resources
+from queue import SimpleQueue
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -90,6 +91,8 @@ class Pool:
         raw = np.zeros((threads + _FIRST_WORKER) * _LINE, np.int64)
         self._state = raw[-raw.ctypes.data // 8 % _LINE :]
         self.address = self._state.ctypes.data
+        self._long: SimpleQueue[Segment | None] | None = None
+        """The calls for the thread that takes the caller's place in long tables."""
         _pools.add(self)
 
     def start(self) -> None:
@@ -105,9 +108,10 @@ class Pool:
             weakref.finalize(self, _quit, self._state).atexit = False
 
     def run_stoppably(self, run: Segment) -> None:
-        """Make a native call on a thread of its own, so that this one can take an interrupt.
+        """Make a native call on another thread, so that this one can take an interrupt.
 
         Whatever is raised meanwhile sets the stop flag, and goes on once the call has returned.
+        That thread is kept: a new one often lands on a worker's core, and stays for milliseconds.
         """
         self.start()
         ended, halt = threading.Lock(), _function("halt", 1)
@@ -119,8 +123,13 @@ class Pool:
 
         try:
             with uninterrupted():
+                if self._long is None:
+                    calls = SimpleQueue[Segment | None]()
+                    threading.Thread(None, _call_each, "nbflow-cpu-0", [calls], daemon=True).start()
+                    weakref.finalize(self, calls.put, None).atexit = False
+                    self._long = calls
                 ended.acquire()
-                threading.Thread(None, work, "nbflow-cpu-0", daemon=True).start()
+                self._long.put(work)
                 self._state[_BEGUN] += 1
             while not ended.acquire(timeout=_NAP):
                 raise_if_stopped()
@@ -129,7 +138,7 @@ class Pool:
 
     def forget_threads(self) -> None:
         """A forked child has none of them. It starts its own for the next load or long table."""
-        self._state[:] = 0
+        self._state[:], self._long = 0, None
 
 
 def _after_fork() -> None:
@@ -151,6 +160,12 @@ def _held_lock() -> int:
 
 def _serve(state: Array, line: int) -> None:
     _function("serve", 2)(state.ctypes.data, line)
+
+
+def _call_each(calls: SimpleQueue[Segment | None]) -> None:
+    while call := calls.get():
+        call()
+        del call  # it would keep the pool alive, whose end is this thread's
 
 
 def _quit(state: Array) -> None:
@@ -184,7 +199,7 @@ class Table:
     def finish(self, kernels: Library, pool: Pool, *, long: bool) -> Segment:
         """A callable that runs the table. Its functions are in `kernels` or the engine.
 
-        Only a `long` one can be stopped on its way, which costs the start of a thread.
+        Only a `long` one can be stopped on its way, which costs a switch of threads.
         """
         args = np.array([word for row in self._rows for word in row[1]], np.int64)
         table = np.zeros((len(self._rows), 6), np.int64)
