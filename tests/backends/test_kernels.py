@@ -46,6 +46,16 @@ def test_a_long_formula_after_a_product(compiled, columns, dtype):
     np.testing.assert_allclose(compiled.run(y), nf.Session("reference").run(y), rtol=1e-5)
 
 
+@pytest.mark.parametrize("width", [4, 16, 20, 32])
+@pytest.mark.parametrize("cuts", [(16, 48), (20, 60), (32, 64), (31, 65), (4, 156)])
+def test_pieces_that_are_joined_and_then_cut_into_rows(compiled, cuts, width):
+    """Where the cuts fall between rows, a whole vector comes from one piece."""
+    whole = numbers(1, 160)
+    pieces = [nf.variable(piece) for piece in np.split(whole, cuts, axis=1)]
+    rows = nf.concatenate(pieces, axis=1).reshape((-1, width)) * nf.arange(width, dtype="float32")
+    np.testing.assert_array_equal(compiled.run(rows), whole.reshape(-1, width) * np.arange(width))
+
+
 def test_a_product_whose_two_factors_are_packed(compiled):
     first, second = numbers(300, 512), numbers(300, 768)
     a, b = nf.placeholder(first.shape), nf.placeholder(second.shape)

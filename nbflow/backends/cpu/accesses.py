@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, suffix, type_name, vector
 from nbflow.backends.cpu.primitives import compute, convert
@@ -42,6 +43,20 @@ def index_value(text: FunctionText, index: Index, point: Point) -> Reg:
     start, constant, spread = _parts(text, index, point)
     first = _plus(text, start, literal(constant))
     return first if spread is None else _plus(text, spread, first)
+
+
+def same_along(test: Scalar, axis: Axis) -> bool:
+    """Whether `test` compares an index with a number which no step along `axis` takes it past.
+
+    So it is where the pieces of a concatenation are whole rows.
+    """
+    if test.op not in ("lt", "le") or {arg.op for arg in test.args} != {"index", "const"}:
+        return False
+    number, index = (arg.payload for arg in sorted(test.args, key=lambda arg: arg.op))
+    first_above = int(number) + ((test.op == "le") == (test.args[0].op == "index"))
+    others = (times for term, times in index.terms.items() if term != axis)
+    reach = (index.stride(axis) or 0) * (axis.size - 1)
+    return 0 < reach < math.gcd(first_above - index.offset, *others)
 
 
 def _parts(text: FunctionText, index: Index, point: Point) -> tuple[Reg, int, Reg | None]:
@@ -93,7 +108,7 @@ class Place:
         self, text: FunctionText, base: str, code: Scalar, point: Point, offset: Reg | None
     ) -> None:
         self._text, self._point, self._base = text, point, base
-        self._dtype = code.dtype
+        self._dtype, self._room = code.dtype, code.payload.buffer.size
         self._stored = UINT8 if code.dtype == BOOL else code.dtype
         address = code.payload.address
         start, constant, self._spread = _parts(text, address, point)
@@ -106,21 +121,20 @@ class Place:
 
     def load(self, guard: Reg | None) -> Reg:
         text, size = self._text, self._stored.itemsize
-        if self._spread is None:
-            pointer = self._pointer
-            if guard is not None:  # any valid element will do where the guard is false
-                anywhere = guard if guard.lanes == 1 else any_lane(text, guard)
-                pointer = text.pure(f"select {anywhere}, ptr {pointer}, ptr {self._base}")
-            loaded = text.value(f"load {type_name(self._stored)}, ptr {pointer}", self._stored)
+        lanes = 1 if self._spread is None else self._point.lanes
+        zeros, pointer = Reg("zeroinitializer", self._stored, lanes), self._pointer
+        plain = lanes == 1 or self._mask(None) is None
+        if guard and (lanes == 1 or (plain and guard.lanes == 1 and lanes <= self._room)):
+            # Any valid elements will do where it is false, and masks are slow before AVX-512.
+            anywhere = guard if guard.lanes == 1 else any_lane(text, guard)
+            pointer, guard = text.pure(f"select {anywhere}, ptr {pointer}, ptr {self._base}"), None
+        if plain and guard is None:
+            expression = f"load {zeros.type}, ptr {pointer}, align {size}"
         else:
-            zeros = Reg("zeroinitializer", self._stored, self._point.lanes)
-            mask = self._mask(guard)
-            if mask is None:
-                expression = f"load {zeros.type}, ptr {self._pointer}, align {size}"
-            else:
-                name, pointers = self._masked("load", "gather", zeros)
-                expression = text.call(zeros.type, name, pointers, f"i32 {size}", mask, zeros)
-            loaded = text.value(expression, self._stored, zeros.lanes)
+            name, pointers = self._masked("load", "gather", zeros)
+            mask = cast(Reg, self._mask(guard))
+            expression = text.call(zeros.type, name, pointers, f"i32 {size}", mask, zeros)
+        loaded = text.value(expression, self._stored, lanes)
         return compute(text, lambda x: x.astype(self._dtype), loaded)
 
     def store(self, value: Reg) -> None:

@@ -13,7 +13,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from nbflow.backends.cpu.accesses import Place, Point, any_lane, index_value, require
+from nbflow.backends.cpu.accesses import Place, Point, any_lane, index_value, require, same_along
 from nbflow.backends.cpu.llvm_text import FunctionText, Reg, literal, vector
 from nbflow.backends.cpu.prefetching import prefetch_distance, prefetched_for_epilogue
 from nbflow.backends.cpu.primitives import compute, primitive
@@ -146,6 +146,10 @@ class _Printer:
                     known[code] = place.load(guard)
                 else:
                     place.store(args[0])
+            elif point.lanes > 1 and same_along(code, point.axis):
+                first: Values = {}
+                self._run([*code.args, code], point._replace(lanes=1, valid=1), first)
+                known[code] = first[code]
             else:
                 known[code] = primitive(self.text, code, args)
 
