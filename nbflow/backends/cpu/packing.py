@@ -65,7 +65,7 @@ def packed(launch: Launch, processor: Processor, times: int = 1) -> list[Launch]
         gap = step(address, kernel.inner[-1]) * size if kernel.inner else 0
         needed = _WORTH_COMPACTING if side == columns else _ALWAYS_WORTH_COMPACTING
         sparse = reuse >= needed and _sparse(gap, kernel.width)
-        crowded = contiguous and (sparse or _crowded(gap, kernel.width, reuse))
+        crowded = contiguous and (sparse or _crowded(gap, kernel.width, reuse, processor))
         if crowded or (side == columns and not contiguous and reuse >= _WORTH_TRANSPOSING):
             axis, line = own[side][-1], CACHE_LINE // size
             heavy = kernel.rows * kernel.width >= _HEAVY and axis.size % line == 0
@@ -92,12 +92,12 @@ def _launches(like: Launch, kernels: list[Kernel]) -> list[Launch]:
     return [dataclasses.replace(like, kernel=normalise(each)) for each in kernels]
 
 
-def _crowded(gap: int, iterations: int, reuse: int) -> bool:
+def _crowded(gap: int, iterations: int, reuse: int, processor: Processor) -> bool:
     """Whether loads that are `gap` bytes apart miss the cache often enough for a copy to pay."""
     if not gap or gap % _FAR_APART:
         return False
     if gap * iterations >= CACHED_BYTES:  # they push each other out of the second level
-        return reuse >= _WORTH_COMPACTING
+        return reuse >= _WORTH_COMPACTING * processor.vector_bytes // CACHE_LINE
     return gap % (2 * _FAR_APART) == 0 and reuse >= _ALWAYS_WORTH_COMPACTING
 
 

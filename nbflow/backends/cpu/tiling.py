@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nbflow.backends.cpu.processor import Processor
 from nbflow.backends.host_memory import CACHE_LINE
-from nbflow.compiler.kernels.kernel import Kernel, offset_of
+from nbflow.compiler.kernels.kernel import Kernel, in_order, offset_of
 from nbflow.compiler.kernels.loops import step
 from nbflow.compiler.kernels.splitting import product_axes
 from nbflow.ir.index import Axis, count
@@ -148,11 +148,12 @@ def cost(kernel: Kernel, tiling: Tiling) -> float:
     """Roughly, the issue slots that the kernel takes."""
     total = 0.0
     latency = _ADD_LATENCY if kernel.product is None else _FMA_LATENCY
+    tests = in_order(kernel.padding)  # they only set the loop's bounds
     for once, loop in kernel.phases:
         total += sum(_slots(kernel, tiling, once))
         if loop:
             reductions = sum(code.op == "reduce" for code in loop)
-            memory, arithmetic = _slots(kernel, tiling, loop)
+            memory, arithmetic = _slots(kernel, tiling, [c for c in loop if c not in tests])
             # A little of the smaller term breaks ties towards fewer loads.
             busy = max(memory, arithmetic, latency * bool(reductions)) + 0.2 * min(
                 memory, arithmetic
