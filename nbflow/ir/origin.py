@@ -8,7 +8,7 @@ import itertools
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -118,6 +118,13 @@ class inheriting:  # noqa: N801 (used like a function)
 
     def __exit__(self, *error: object) -> None:
         _context.reset(self._token)
+
+
+@contextlib.contextmanager
+def inheriting_in_turn() -> Iterator[Callable[[Origin], object]]:
+    """`inheriting` for a pass over many nodes. Call what it gives with the origin of each."""
+    with inheriting(_context.get()):
+        yield _context.set
 
 
 def user_frame() -> FrameType:

@@ -84,11 +84,13 @@ def rewrite(
     values in `keep`, which are by default those that have `replacements`.
     """
     new = dict(replacements or {})
-    for node in ordered(values, (replacements or ()) if keep is None else keep):
-        with origin.inheriting(node.origin):
-            outputs = rule(node, tuple([new.get(value, value) for value in node.inputs]))
-        for old, output in zip(node.outputs, outputs, strict=True):
-            new.setdefault(old, output)
+    with origin.inheriting_in_turn() as inherit:
+        for node in ordered(values, (replacements or ()) if keep is None else keep):
+            inherit(node.origin)
+            outputs = rule(node, tuple(map(new.get, node.inputs, node.inputs)))
+            if outputs is not node.outputs:
+                for old, output in zip(node.outputs, outputs, strict=True):
+                    new.setdefault(old, output)
     return [new.get(value, value) for value in values]
 
 
